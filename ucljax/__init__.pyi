@@ -1,0 +1,30 @@
+from . import envs as envs
+from .agents.protocol import Agent as Agent
+from .agents.protocol import Info as Info
+from .agents.protocol import Transitions as Transitions
+from .agents.upac import upac_uclk as upac_uclk
+from .confidence import Levels as Levels
+from .confidence import Sample as Sample
+from .confidence import Schedule as Schedule
+from .confidence import covariances as covariances
+from .confidence import prior_levels as prior_levels
+from .confidence import update_levels as update_levels
+from .mdp.batching import stack as stack
+from .mdp.model import MDP as MDP
+from .mdp.task import Task as Task
+from .mdp.values import optimal_value as optimal_value
+from .planning.bounds import ellipsoid_max as ellipsoid_max
+from .planning.evi import PlanStatus as PlanStatus
+from .planning.evi import first_plan as first_plan
+from .planning.evi import ml_evi as ml_evi
+from .planning.evi import optimistic_value as optimistic_value
+from .simulation.carry import advance as advance
+from .simulation.carry import start as start
+from .simulation.run import Run as Run
+from .simulation.run import measure as measure
+from .simulation.run import simulate as simulate
+
+__version__: str
+from .sweeps.api import sweep as sweep
+from .sweeps.dataset import load as load
+from .sweeps.export import export_csv as export_csv

@@ -1,0 +1,7 @@
+"""`python -m ucljax`."""
+
+import sys
+
+from ucljax.cli.main import main
+
+sys.exit(main())

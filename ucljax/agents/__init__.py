@@ -1,0 +1,1 @@
+"""The agent protocol, and one file per algorithm."""

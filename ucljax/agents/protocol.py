@@ -1,0 +1,134 @@
+"""The agent protocol: all that the simulator knows of an agent."""
+
+import abc
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
+
+from ucljax.core.arrays import take
+from ucljax.core.loops import seed_kernel
+from ucljax.mdp.task import Task
+from ucljax.planning.evi import PlanStatus
+
+State = TypeVar("State")
+
+
+class Transitions(NamedTuple):
+    """M pairs, and how often each led to each of J next states."""
+
+    states: Integer[Array, " M"]
+    actions: Integer[Array, " M"]
+    next_states: Integer[Array, "M J"]
+    counts: Integer[Array, "M J"]
+
+    @classmethod
+    def single(cls, state: ArrayLike, action: ArrayLike, next_state: ArrayLike) -> "Transitions":
+        """One transition."""
+        s, a, reached = (jnp.asarray(i, jnp.int32)[None] for i in (state, action, next_state))
+        return cls(s, a, reached[None], jnp.ones((1, 1), int))
+
+
+class Usage(NamedTuple):
+    """How far an agent has filled its stack of levels."""
+
+    active_levels: Integer[Array, ""]
+    level_samples: Integer[Array, " L"]
+    overflow: Integer[Array, ""]  # samples that belonged past the last level
+
+
+class Info(NamedTuple):
+    """What one `update` did."""
+
+    level: Integer[Array, ""]  # l_t, or 0 for a sample that taught nothing
+    sweeps: Integer[Array, ""]
+    converged: Bool[Array, ""]
+    ok: Bool[Array, ""]  # converged, with no NaN, no overflow and enough precision
+
+
+class Agent(abc.ABC, Generic[State]):
+    """An algorithm, as a pytree: its numbers are traced and its functions static."""
+
+    @abc.abstractmethod
+    def prior(self, key: PRNGKeyArray, task: Task, accuracy: Float[ArrayLike, ""]) -> State:
+        """The state before any planning. Gaps as small as `accuracy` will be measured."""
+
+    @abc.abstractmethod
+    def plan_step(self, state: State, task: Task) -> tuple[State, PlanStatus]:
+        """One sweep of planning."""
+
+    @abc.abstractmethod
+    def policy(self, state: State, task: Task) -> Integer[Array, " S"]:
+        """The action in each state, once the plan is done."""
+
+    @abc.abstractmethod
+    def observe(
+        self, state: State, task: Task, transitions: Transitions
+    ) -> tuple[State, Integer[Array, " M"]]:
+        """Learn, and open a new plan. Also gives each pair's level, 0 where it has none."""
+
+    def gain(
+        self, state: State, task: Task, s: Integer[Array, ""], action: Integer[Array, ""]
+    ) -> Float[Array, ""]:
+        """The relative information that one visit to (s, a) adds. Leaping needs it."""
+        raise ValueError(f"{type(self).__name__} has no gain, so it cannot leap: use leap=0")
+
+    def covers(
+        self, state: State, task: Task, theta: Float[Array, "d B"]
+    ) -> Bool[Array, ""] | None:
+        """Whether θ lies in the agent's confidence sets; None if it keeps none."""
+        return None
+
+    def usage(self, state: State) -> Usage:
+        """The use of the agent's levels, if it has any."""
+        return Usage(jnp.int32(0), jnp.zeros(0, int), jnp.zeros((), int))
+
+    def check(self, gamma: ArrayLike, dtype: DTypeLike, accuracy: ArrayLike) -> None:
+        """Raise a ValueError if the agent cannot work at this discount, dtype and accuracy."""
+        return None
+
+    def sound(self, state: State, task: Task) -> Bool[Array, ""]:
+        """False once the state's numbers cannot be trusted."""
+        return jnp.array(True)
+
+    def init(self, key: PRNGKeyArray, task: Task, accuracy: ArrayLike = 0.01) -> State:
+        """The state in round one, planned and ready to act."""
+        self.check(task.gamma, task.dtype, accuracy)
+        return _init(self, key, task, accuracy)
+
+    def act(self, state: State, task: Task, s: ArrayLike) -> Integer[Array, ""]:
+        """The action in state s."""
+        return take(self.policy(state, task), s)
+
+    def update(
+        self, state: State, task: Task, s: ArrayLike, action: ArrayLike, s_next: ArrayLike
+    ) -> tuple[State, Info]:
+        """Learn from any transition, on the policy or off it, and plan for the next round."""
+        return _update(self, state, task, Transitions.single(s, action, s_next))
+
+
+def _finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
+    return lax.while_loop(
+        lambda planning: ~planning[1].done,
+        lambda planning: (*agent.plan_step(planning[0], task), planning[2] + 1),
+        (state, PlanStatus(jnp.array(False), jnp.array(False)), jnp.int32(0)),
+    )
+
+
+_plan = seed_kernel(_finish_plan)
+
+
+@jax.jit
+def _init(agent: Agent[State], key: PRNGKeyArray, task: Task, accuracy: Array) -> State:
+    return _plan(agent, agent.prior(key, task, accuracy), task)[0]
+
+
+@seed_kernel
+def _update(agent: Agent[Any], state: Any, task: Task, seen: Transitions) -> tuple[Any, Info]:
+    state, level = agent.observe(state, task, seen)
+    state, status, sweeps = _finish_plan(agent, state, task)
+    ok = status.converged & agent.sound(state, task) & (agent.usage(state).overflow == 0)
+    return state, Info(level[0], sweeps, status.converged, ok)

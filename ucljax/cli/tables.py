@@ -1,0 +1,115 @@
+"""What `ucljax run` prints for people."""
+
+from typing import Any
+
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Table
+
+from ucljax.sweeps import layout
+from ucljax.sweeps.progress import duration
+from ucljax.sweeps.runner import Job
+from ucljax.sweeps.store import cell_name
+
+Summary = dict[str, Any]
+
+_COLUMN_WIDTH = 24
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    if abs(value) >= 1e6:
+        return f"{value:.3e}".replace("e+0", "e").replace("e+", "e")
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _estimate(mean: float | None, error: float | None, settled: bool = True) -> str:
+    bound = "" if settled or mean is None else "≥ "
+    spread = "" if error is None else f" ± {_number(float(f'{error:.2g}')).replace('00e', 'e')}"
+    return bound + _number(mean) + spread
+
+
+def _swept(summaries: list[Summary]) -> list[str]:
+    configs = [summary["config"] for summary in summaries]
+    names = dict.fromkeys(name for config in configs for name in config)
+    return [name for name in names if len({config.get(name) for config in configs}) > 1]
+
+
+def labels(summaries: list[Summary]) -> list[str]:
+    """A short name for each cell, from the options in which cells differ."""
+    swept, configs = _swept(summaries), [summary["config"] for summary in summaries]
+    return [", ".join(f"{n} = {c.get(n)}" for n in swept) or c["family"] for c in configs]
+
+
+def _rows(summary: Summary) -> dict[str, str]:
+    counts = zip(
+        *(summary[k] for k in ("epsilons", "mean_mistakes", "standard_error", "settled")),
+        strict=True,
+    )
+    suboptimal = (
+        summary[k] for k in ("mean_suboptimal", "suboptimal_standard_error", "suboptimal_settled")
+    )
+    return {
+        **{f"N_ε, ε = {epsilon:.6g}": _estimate(*count) for epsilon, *count in counts},
+        "suboptimal rounds": _estimate(*suboptimal),
+        "smallest gap": _number(summary["mean_smallest_gap"]),
+        "regret": _estimate(summary["mean_regret"], summary["regret_standard_error"]),
+        "coverage": "n/a" if summary["coverage"] is None else f"{summary['coverage']:.2%}",
+        "approximation": summary["approximation"] or "none",
+        "faults": "SEE WARNING" if summary["warnings"] else "none",
+        "rounds per second": _number(summary["rounds_per_second"]),
+        "compilation": f"{summary['compile_seconds']:.1f} s",
+    }
+
+
+def print_summaries(summaries: list[Summary]) -> None:
+    """A table with a column per cell, continued below where the terminal is too narrow."""
+    if not summaries:
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    swept, names = _swept(summaries), labels(summaries)
+    shared = {k: v for k, v in summaries[0]["config"].items() if k not in swept and v is not None}
+    console.print(", ".join(f"{name}={value}" for name, value in shared.items()))
+    across = max(3, console.width // _COLUMN_WIDTH - 1)
+    for first in range(0, len(summaries), across):
+        table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for name in names[first : first + across]:
+            table.add_column(name.replace(", ", "\n"), justify="right", overflow="fold")
+        columns = [_rows(summary) for summary in summaries[first : first + across]]
+        for row in columns[0]:
+            table.add_row(row, *(column[row] for column in columns))
+        console.print(table)
+    console.print("Means over seeds ± one standard error. ≥ marks a lower bound: the count grew by")
+    console.print("1% or more in the last decade of rounds, so it has not settled.")
+
+
+def outlook(job: Job) -> Summary:
+    """The size of a prepared job."""
+    study = job.study
+    per_seed = (
+        2 * layout.result_bytes(cell, study.rounds)
+        + study.carries * job.footprints[cell_name(cell.options)].carry
+        for cell in job.cells
+    )
+    return {
+        "cells": len(job.cells),
+        "runs": len(job.cells) * study.seeds,
+        "pending_chunks": len(job.pending),
+        "programs": len(job.programs()),
+        "workers": job.workers,
+        "memory_bytes": job.workers * job.memory(),
+        "disk_bytes": study.seeds * sum(per_seed),
+        "seconds": job.forecast(),
+    }
+
+
+def describe(outlook: Summary) -> str:
+    """`outlook` in words."""
+    return (
+        f"cells     {outlook['cells']:,} ({outlook['runs']:,} runs, {outlook['pending_chunks']:,} chunks to do)\n"
+        f"programs  {outlook['programs']}\n"
+        f"memory    {filesize.decimal(outlook['memory_bytes'])} beside JAX's own\n"
+        f"disk      {filesize.decimal(outlook['disk_bytes'])} with --out, before compression\n"
+        f"time      about {duration(outlook['seconds'])} on {outlook['workers']} workers here, once compiled"
+    )

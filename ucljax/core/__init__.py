@@ -1,0 +1,1 @@
+"""Array, loop, precision and random-number helpers that every kernel shares."""

@@ -1,0 +1,80 @@
+"""Small-array operations, in the forms that XLA compiles to tight vector loops.
+
+Sums run over the leading axis, and the long axis (state-action pairs) goes last.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Shaped
+
+# Longer sums cost more in compile time than unrolling them saves.
+UNROLL_LIMIT = 32
+
+
+def larger(a: ArrayLike, b: ArrayLike) -> Array:
+    """The elementwise maximum in one instruction: a NaN in `a` is dropped, one in `b` kept."""
+    return jnp.where(jnp.greater(a, b), a, b)
+
+
+def smaller(a: ArrayLike, b: ArrayLike) -> Array:
+    """The elementwise minimum, with the NaN rule of `larger`."""
+    return jnp.where(jnp.less(a, b), a, b)
+
+
+def _reduce(
+    pairwise: Callable[[Array, Array], Array], whole: Callable[..., Array], terms: Array
+) -> Array:
+    if len(terms) > UNROLL_LIMIT:
+        return whole(terms, axis=0)
+    return functools.reduce(pairwise, jnp.unstack(terms))
+
+
+def total(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
+    """The sum over the leading axis."""
+    return _reduce(operator.add, jnp.sum, terms)
+
+
+def greatest(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
+    """The maximum over the leading axis."""
+    return _reduce(larger, jnp.max, terms)
+
+
+def least(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
+    """The minimum over the leading axis."""
+    return _reduce(smaller, jnp.min, terms)
+
+
+def contract(a: Shaped[Array, "k ..."], b: Shaped[Array, "k ..."]) -> Shaped[Array, "..."]:
+    """Σ_k a[k]·b[k], where a[k] and b[k] have one rank and broadcast."""
+    if len(a) > UNROLL_LIMIT:
+        return jnp.einsum("k...,k...->...", a, b, precision=lax.Precision.HIGHEST)
+    return functools.reduce(operator.add, map(lax.mul, jnp.unstack(a), jnp.unstack(b)))
+
+
+def stored(value: Array) -> Array:
+    """Compute `value` once. XLA would otherwise redo it for each element that depends on it."""
+    return lax.optimization_barrier(value)
+
+
+def take(array: Array, index: ArrayLike, axis: int = 0) -> Array:
+    """The slice at a traced, non-negative index."""
+    return lax.dynamic_index_in_dim(
+        array, jnp.asarray(index), axis, keepdims=False, allow_negative_indices=False
+    )
+
+
+def put(array: Array, index: ArrayLike, value: ArrayLike, axis: int = 0) -> Array:
+    """`array` with one slice replaced. `.at[].set` is a scatter, which a fused loop cannot hold."""
+    return lax.dynamic_update_index_in_dim(
+        array, jnp.asarray(value, array.dtype), index, axis, allow_negative_indices=False
+    )
+
+
+def count_up(counter: Array, amount: ArrayLike) -> Array:
+    """`counter + amount`, stopping at the largest integer where a plain sum would wrap."""
+    room = jnp.iinfo(counter.dtype).max - counter
+    return counter + jnp.minimum(jnp.asarray(amount, counter.dtype), room)

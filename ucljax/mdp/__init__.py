@@ -1,0 +1,1 @@
+"""The model, its centring and its exact values."""

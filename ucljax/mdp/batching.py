@@ -1,0 +1,76 @@
+"""Padding, so that models of different sizes share one batch and one compiled program."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ucljax.mdp.model import MDP
+from ucljax.mdp.task import Coordinates
+
+
+def _grow(array: Array, *shape: int) -> Array:
+    return jnp.pad(array, [(0, new - old) for old, new in zip(array.shape, shape, strict=True)])
+
+
+def pad(mdp: MDP, d: int, free: int, actions: int) -> MDP:
+    """The same model with `d` features, `free` centred ones and `actions` actions.
+
+    Added features are zero and added actions are never played, so no result changes.
+    """
+    task = mdp.task
+    width, pairs = len(task.raw.base), actions * task.states
+    blocks = pairs if len(task.blocks) > 1 else 1
+
+    def padded(coordinates: Coordinates, size: int) -> Coordinates:
+        return coordinates._replace(
+            base=_grow(coordinates.base, width, pairs),
+            features=_grow(coordinates.features, width, size, pairs),
+            basis=_grow(coordinates.basis, d, size),
+        )
+
+    def repeated(table: Array | None) -> Array | None:
+        if table is None:
+            return None
+        return jnp.pad(table, [(0, 0), (0, pairs - table.shape[1])], mode="edge")
+
+    task = task._replace(
+        rewards=_grow(task.rewards, task.states, actions),
+        raw=padded(task.raw, d),
+        centred=padded(task.centred, free),
+        blocks=jnp.arange(blocks, dtype=jnp.int32),
+        support=repeated(task.support),
+        successors=repeated(task.successors),
+    )
+    return mdp._replace(task=task, theta=_grow(mdp.theta, d, blocks))
+
+
+def stack(mdps: Sequence[MDP]) -> MDP:
+    """One batch for `vmap`, from models that may differ in d and in their number of actions."""
+    if not mdps:
+        raise ValueError("stack needs at least one model")
+    tasks = [mdp.task for mdp in mdps]
+    must_agree = {
+        "the number of states": {task.states for task in tasks},
+        "dtype": {task.dtype.name for task in tasks},
+        "the number of successors": {len(task.raw.base) for task in tasks},
+        "being sparse": {task.successors is not None for task in tasks},
+        "having blocks": {len(task.blocks) > 1 for task in tasks},
+    }
+    for name, values in must_agree.items():
+        if len(values) > 1:
+            raise ValueError(f"stacked models must agree in {name}, got {sorted(map(str, values))}")
+
+    if any(task.support is not None for task in tasks):
+        mdps = [_with_explicit_support(mdp) for mdp in mdps]
+    d, free = map(max, zip(*(task.centred.basis.shape for task in tasks), strict=True))
+    actions = max(task.rewards.shape[1] for task in tasks)
+    padded = [pad(mdp, d, free, actions) for mdp in mdps]
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *padded)
+
+
+def _with_explicit_support(mdp: MDP) -> MDP:
+    if mdp.task.support is not None:
+        return mdp
+    return mdp._replace(task=mdp.task._replace(support=jnp.ones(mdp.task.raw.base.shape, bool)))

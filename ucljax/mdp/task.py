@@ -1,0 +1,103 @@
+"""What an agent may know: everything about a linear kernel MDP but θ*.
+
+Axes: S states, A actions, P = A·S pairs (pair = action·S + state), K successors of a pair,
+n features in a block, B blocks (1, or P where each pair has its own part of θ).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Shaped
+
+from ucljax.core.arrays import contract, greatest, least, stored, take
+
+
+class Coordinates(NamedTuple):
+    """A way to write the kernel as P = base + ⟨features, z⟩, where z = basisᵀθ."""
+
+    base: Float[Array, "K P"]
+    features: Float[Array, "K n P"]
+    basis: Float[Array, "d n"]
+    norm_bound: Float[Array, ""]
+
+    def regressors(
+        self, value: Float[Array, "K #P"]
+    ) -> tuple[Float[Array, " P"], Float[Array, "n P"]]:
+        """The known part k and the regressor x of P·V, given V at each successor."""
+        return stored(contract(self.base, value)), stored(contract(self.features, value[:, None]))
+
+
+class Units(NamedTuple):
+    """The user's reward is `scale`·r + `shift`, for the r in [0, 1] that agents see."""
+
+    scale: Float[Array, ""]
+    shift: Float[Array, ""]
+    span: Float[Array, ""]  # the range of the user's rewards, which the default ε follow
+
+
+class Task(NamedTuple):
+    """Rewards, features and discount. Fields that are None make the common case free."""
+
+    rewards: Float[Array, "S A"]
+    units: Units
+    gamma: Float[Array, ""]
+    raw: Coordinates  # φ and θ as given
+    centred: Coordinates  # ψ and z: only the directions that keep row sums at one
+    dimension: Integer[Array, ""]  # d before padding
+    actions: Integer[Array, ""]  # the actions from here on are padding
+    blocks: Integer[Array, " B"]  # 0…B−1; its length says how θ is split
+    support: Bool[Array, "K P"] | None = None  # None: every successor
+    successors: Integer[Array, "K P"] | None = None  # None: successor k is state k
+
+    @property
+    def states(self) -> int:
+        """S."""
+        return self.rewards.shape[-2]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The floating-point type that every kernel follows."""
+        return self.rewards.dtype
+
+    @property
+    def horizon(self) -> Float[Array, ""]:
+        """H = 1/(1−γ)."""
+        return 1 / (1 - self.gamma)
+
+    @property
+    def allowed(self) -> Bool[Array, " A"]:
+        """Which actions are real."""
+        return jnp.arange(self.rewards.shape[-1], dtype=self.actions.dtype) < self.actions
+
+    def pair(self, state: ArrayLike, action: ArrayLike) -> Integer[Array, "..."]:
+        """The index of (s, a) on the pair axis."""
+        return jnp.asarray(action, jnp.int32) * self.states + jnp.asarray(state, jnp.int32)
+
+    def block(self, pair: Integer[Array, ""]) -> Integer[Array, ""]:
+        """The block of θ that a pair's features belong to."""
+        return pair if len(self.blocks) > 1 else jnp.zeros_like(pair)
+
+    def by_action(self, per_pair: Shaped[Array, " P"]) -> Shaped[Array, "A S"]:
+        """The pair axis, split."""
+        return per_pair.reshape(-1, self.states)
+
+    def at_successors(self, value: Float[Array, " S"]) -> Float[Array, "K #P"]:
+        """V at each successor of each pair."""
+        return value[:, None] if self.successors is None else value[self.successors]
+
+    def successors_of(self, pair: Integer[Array, ""]) -> Integer[Array, " K"]:
+        """The state that each successor of one pair is."""
+        if self.successors is None:
+            return jnp.arange(self.states, dtype=jnp.int32)
+        return take(self.successors, pair, axis=1)
+
+    def support_max(self, values: Float[Array, "K #P"]) -> Float[Array, " #P"]:
+        """The greatest of `values` over each pair's support."""
+        return greatest(self._on_support(values, -jnp.inf))
+
+    def support_min(self, values: Float[Array, "K #P"]) -> Float[Array, " #P"]:
+        """The least of `values` over each pair's support."""
+        return least(self._on_support(values, jnp.inf))
+
+    def _on_support(self, values: Array, elsewhere: float) -> Array:
+        return values if self.support is None else jnp.where(self.support, values, elsewhere)

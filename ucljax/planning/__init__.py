@@ -1,0 +1,1 @@
+"""Optimistic bounds and multi-level extended value iteration."""

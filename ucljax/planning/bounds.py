@@ -1,0 +1,95 @@
+"""The optimistic bound on P·V: the least, over the active levels, of an ellipsoid's maximum."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Integer
+
+from ucljax.confidence import Levels
+from ucljax.core.arrays import UNROLL_LIMIT, contract, larger, smaller, stored, take
+from ucljax.core.loops import when
+
+# Sweeps between full evaluations, which let levels that have stopped mattering go dormant.
+_SURVEY_PERIOD = 64
+
+
+class Screen(NamedTuple):
+    """A proof that the lowest levels cannot give the least bound, so need no evaluation.
+
+    For each dormant level and pair, max⟨x,z⟩ ≥ floor − slope·‖x − reference‖.
+    """
+
+    dormant: Integer[Array, ""]  # the levels of index below this
+    reference: Float[Array, "n P"]
+    floor: Float[Array, " P"]
+    slope: Float[Array, ""]  # at least ‖z‖ for every z in a dormant set
+    expiry: Integer[Array, ""]  # sweeps until the next full evaluation
+
+
+def blank_screen(x: Float[Array, "n P"]) -> Screen:
+    """A screen with no dormant level, for regressors shaped like x."""
+    zeros = jnp.zeros_like(x)
+    return Screen(jnp.int32(0), zeros, zeros[0] + jnp.inf, zeros[0, 0], jnp.int32(0))
+
+
+def ellipsoid_max(
+    x: Float[Array, "n P"],
+    estimate: Float[Array, "n #P"],
+    factor: Float[Array, "n n #P"],
+    radius: Float[Array, ""],
+) -> Float[Array, " P"]:
+    """max ⟨x,z⟩ over ‖z − ẑ‖_Σ ≤ β for each column x: ⟨ẑ,x⟩ + β·‖Fᵀx‖, where Σ⁻¹ = F·Fᵀ.
+
+    F is upper triangular. The last axis of ẑ and F has length 1, or an entry per column of x.
+    """
+    if len(x) > UNROLL_LIMIT:
+        squared = jnp.sum(contract(factor, x[:, None]) ** 2, axis=0)
+    else:
+        columns = enumerate(jnp.unstack(factor, axis=1), start=1)
+        squared = sum(contract(column[:height], x[:height]) ** 2 for height, column in columns)
+    return contract(estimate, x) + radius * jnp.sqrt(squared)
+
+
+def least_bound(
+    levels: Levels,
+    screen: Screen,
+    x: Float[Array, "n P"],
+    ceiling: Float[Array, " P"],
+) -> tuple[Float[Array, " P"], Screen]:
+    """The minimum of `ceiling` and every active level's `ellipsoid_max`."""
+
+    def level_bound(index: Array) -> Array:
+        return ellipsoid_max(
+            x, *(take(part, index) for part in (levels.estimate, levels.factor, levels.radius))
+        )
+
+    best = lax.fori_loop(
+        screen.dormant, levels.active, lambda i, best: smaller(best, level_bound(i)), ceiling
+    )
+    margin, moved = screen.floor - best, x - screen.reference
+    unproven = stored(screen.slope**2 * contract(moved, moved) - margin * jnp.abs(margin)) > 0
+
+    def survey_level(step: Array, state: tuple[Array, Screen]) -> tuple[Array, Screen]:
+        best, screen = state
+        index = levels.active - 1 - step
+        bound = level_bound(index)
+        contends = jnp.any(bound < best)
+        estimate, factor = take(levels.estimate, index), take(levels.factor, index)
+        reach = jnp.sqrt(jnp.sum(estimate**2, axis=0)) + take(levels.radius, index) * jnp.sqrt(
+            jnp.sum(factor**2, axis=(0, 1))
+        )
+        return smaller(best, bound), screen._replace(
+            dormant=jnp.where(contends, index, screen.dormant),
+            floor=jnp.where(contends, jnp.inf, smaller(screen.floor, bound)),
+            slope=jnp.where(contends, 0, larger(screen.slope, reach.max())),
+        )
+
+    def survey(state: tuple[Array, Screen]) -> tuple[Array, Screen]:
+        fresh = blank_screen(x)._replace(
+            dormant=levels.active, reference=x, expiry=jnp.int32(_SURVEY_PERIOD)
+        )
+        return lax.fori_loop(jnp.int32(0), levels.active, survey_level, (ceiling, fresh))
+
+    screen = screen._replace(expiry=screen.expiry - 1)
+    return when(jnp.any(unproven) | (screen.expiry < 0), survey, (best, screen))

@@ -1,0 +1,1 @@
+"""Rounds, leaps and measurements."""

@@ -1,0 +1,97 @@
+"""Epochs: many rounds of a frozen policy, drawn at once by the cheapest sampler."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Integer
+
+from ucljax.core.arrays import contract, smaller, take
+from ucljax.core.loops import when
+from ucljax.core.streams import Stream, substream
+from ucljax.simulation import excursions
+from ucljax.simulation.bisection import bisect
+from ucljax.simulation.chains import Path, square, walk
+
+# An epoch holds S³ numbers, and from here on its draws cost more than it could save.
+MAX_LEAP_STATES = 256
+
+_STEPS_PER_DRAW = 6  # a binomial draw costs as much as this many steps of a walk
+_MIXED = 8  # round trips need an epoch of this many ways home, or its length varies too much
+
+
+def rounds_to_wait(
+    length: Integer[Array, ""], limit: Integer[Array, ""], states: int
+) -> Integer[Array, ""]:
+    """Plain rounds to play after an epoch too short to have paid for itself."""
+    worthwhile = max(8, states // 2)
+    return jnp.where(length < jnp.minimum(worthwhile, limit), 4 * worthwhile, 0)
+
+
+def epoch_length(
+    chain: Float[Array, "S S"],
+    gains: Float[Array, " S"],
+    state: Integer[Array, ""],
+    leap: Float[Array, ""],
+    limit: Integer[Array, ""],
+) -> Integer[Array, ""]:
+    """The largest power of two whose expected gain stays below `leap`, cut to `limit`."""
+
+    def doubled(power: Array, gain: Array) -> Array:
+        return gain + contract(power.T, gain[:, None])
+
+    def double(epoch: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        power = square(epoch[1])
+        return 2 * epoch[0], power, doubled(power, epoch[2])
+
+    length = lax.while_loop(
+        lambda epoch: (epoch[0] < limit) & (take(epoch[2], state) < leap),
+        double,
+        (jnp.ones_like(limit), chain, doubled(chain, gains)),
+    )[0]
+    return jnp.minimum(length, limit)
+
+
+def draw_epoch(
+    stream: Stream,
+    position: Integer[Array, ""],
+    chain: Float[Array, "S S"],
+    sums: Float[Array, "S S"],
+    state: Integer[Array, ""],
+    length: Integer[Array, ""],
+    limit: Integer[Array, ""],
+    idle: Bool[Array, " S"],
+    patience: Integer[Array, ""],
+) -> Path:
+    """The chain's path from `state` for about `length` steps, and never more than `limit`.
+
+    It always ends at a stopping time, so epochs laid end to end follow the chain's exact law.
+    One that would end in an `idle` state walks on, for at most `patience` steps.
+    """
+    states, steps, room = len(chain), length.astype(chain.dtype), limit.astype(chain.dtype)
+    # Walks use the positions from 0 up, so the other samplers take the negative ones.
+    own = substream(stream, -1 - position)
+
+    def by_round_trips(path: Path) -> Path:
+        reduction = excursions.reduce_chain(chain, state)
+        target = smaller(steps, excursions.safe_length(reduction, room))
+        trips = jnp.floor(target / reduction.return_time)
+        suits = (target >= steps / 8) & (target >= _MIXED * reduction.hitting_time) & (trips >= 1)
+        drawn = when(
+            suits, lambda _: excursions.round_trips(substream(own, 0), reduction, trips), path
+        )
+        return drawn._replace(counts=jnp.where(drawn.counts.sum() <= room, drawn.counts, 0))
+
+    path = Path(jnp.zeros_like(chain), state)
+    path = when(steps > _STEPS_PER_DRAW * (states**3 / 3 + 3 * states), by_round_trips, path)
+
+    doublings = (63 - lax.clz(length)).astype(jnp.int32)
+    too_far = steps > _STEPS_PER_DRAW * states**3 * (1 + doublings)
+    path = when(
+        too_far & (path.counts.sum() == 0),
+        lambda _: bisect(substream(own, 1), chain, state, doublings),
+        path,
+    )
+
+    taken = path.counts.sum().astype(length.dtype)
+    at_least = jnp.where(taken == 0, length, 0)
+    at_most = jnp.minimum(at_least + jnp.where(length > 1, patience, 0), limit - taken)
+    return walk(stream, position + taken, sums, path, at_least, at_most, idle)

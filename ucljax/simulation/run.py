@@ -1,0 +1,108 @@
+"""Measurements at checkpoints, and `simulate`, which collects them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
+
+from ucljax.agents.protocol import Agent
+from ucljax.core.precision import checked, is_traced
+from ucljax.mdp.model import MDP
+from ucljax.simulation.carry import Carry, Progress, advance, check_rounds, start
+from ucljax.simulation.ladder import checkpoints
+
+
+class Run(NamedTuple):
+    """Totals since round one. `simulate` gives them at C checkpoints, `measure` at one.
+
+    Where a number in the run was not finite, counts are −1 and the regret is NaN.
+    """
+
+    rounds: Integer[Array, " *C"]
+    mistakes: Integer[Array, "*C E"]  # N_ε
+    regret: Float[Array, " *C"]
+    suboptimal: Integer[Array, " *C"]  # rounds with any gap beyond rounding
+    covered: Bool[Array, " *C"] | None  # θ* lay in every active set at every checkpoint so far
+    ok: Bool[Array, " *C"]  # no NaN, no unconverged plan and no overflow
+    active_levels: Integer[Array, " *C"]
+    level_samples: Integer[Array, "*C L"]
+    overflow: Integer[Array, " *C"]
+    plans: Integer[Array, " *C"]
+    sweeps: Integer[Array, " *C"]
+    unconverged_plans: Integer[Array, " *C"]
+    epsilons: Float[Array, " E"]
+    smallest_gap: Float[Array, ""]
+    leap: Float[Array, ""]  # η; above 0 the run is an approximation
+
+
+@jax.jit
+def measure(carry: Carry) -> tuple[Carry, Run]:
+    """Take a checkpoint: test coverage, and read the totals."""
+    setup, progress = carry
+    agent, task, tally = setup.agent, setup.mdp.task, progress.tally
+    leap = jnp.zeros((), task.dtype) if setup.leap is None else setup.leap
+    inside = agent.covers(progress.agent_state, task, setup.mdp.theta)
+    if inside is not None:
+        progress = progress._replace(covered=progress.covered & inside)
+    checksum = tally.regret + setup.solution.value.sum() + setup.thresholds.sum() + leap
+    sound = agent.sound(progress.agent_state, task) & jnp.isfinite(checksum)
+    counts, usage = jnp.where(sound, tally.counts, -1), agent.usage(progress.agent_state)
+    return Carry(setup, progress), Run(
+        rounds=progress.round,
+        mistakes=counts[:-1],
+        regret=jnp.where(sound, task.units.scale * tally.regret, jnp.nan),
+        suboptimal=counts[-1],
+        covered=None if inside is None else progress.covered,
+        ok=sound & (progress.unconverged == 0) & (usage.overflow == 0),
+        active_levels=usage.active_levels,
+        level_samples=usage.level_samples,
+        overflow=usage.overflow,
+        plans=progress.plans,
+        sweeps=progress.sweeps,
+        unconverged_plans=progress.unconverged,
+        epsilons=setup.epsilons,
+        smallest_gap=task.units.scale * setup.solution.smallest_gap,
+        leap=leap,
+    )
+
+
+def simulate(
+    key: PRNGKeyArray,
+    mdp: MDP,
+    agent: Agent[Any],
+    rounds: int = 10_000,
+    epsilons: Sequence[float] | Float[ArrayLike, " E"] | None = None,
+    leap: ArrayLike = 0.0,
+) -> Run:
+    """Run one agent on one model, along one trajectory. Batch it with `jax.vmap`.
+
+    Args:
+        key: fixes the trajectory and the agent's order of actions.
+        mdp: the model. The agent sees only `mdp.task`.
+        agent: for example `upac_uclk()`.
+        rounds: the length of the run; static, since it sets the number of checkpoints.
+        epsilons: the gaps to count mistakes at; by default 0.01 to 10, four to a decade.
+        leap: η. 0 plays round by round; above 0, by epochs whose expected gain is at most η.
+    """
+    if is_traced(rounds):
+        raise ValueError("rounds must be a Python number; to trace it, use start and advance")
+    check_rounds(rounds, mdp.task.dtype)
+    checked("rounds", rounds, lambda n: (n >= 1) & (n % 1 == 0), "a whole number, at least 1")
+    carry = start(key, mdp, agent, epsilons, leap)
+    return _climb(carry, np.array(checkpoints(int(rounds))))
+
+
+@jax.jit
+def _climb(carry: Carry, ladder: Integer[Array, " C"]) -> Run:
+    def climb(progress: Progress, until: Array) -> tuple[Progress, Run]:
+        moved, run = measure(advance(Carry(carry.setup, progress), until))
+        return moved.progress, run
+
+    run = lax.scan(climb, carry.progress, ladder)[1]
+    return run._replace(
+        epsilons=run.epsilons[0], smallest_gap=run.smallest_gap[0], leap=run.leap[0]
+    )

@@ -1,0 +1,1 @@
+"""From a study to cells, chunks of seeds and summaries."""

@@ -1,0 +1,164 @@
+"""From a study to its cells: one model family and one agent at one value of every option."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Integer, PRNGKeyArray
+
+from ucljax.agents.protocol import Agent
+from ucljax.mdp.batching import stack
+from ucljax.mdp.model import MDP
+from ucljax.simulation.carry import DEFAULT_EPSILONS, check_rounds, checked_leap
+from ucljax.sweeps.sources import Source, agent_of, family_of
+from ucljax.sweeps.study import Axes, Scalar, Study
+
+_MODEL_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "model"]
+_AGENT_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "agent"]
+_RUN_OPTIONS = {"agent": "upac-uclk", "planner": "closed-form", "leap": 0.0}
+_BUCKETS = 8
+
+
+@jax.jit
+def seed_keys(seeds: Integer[Array, " N"]) -> tuple[PRNGKeyArray, PRNGKeyArray]:
+    """The key of each seed's model, and of its run: `jax.random.split(jax.random.key(seed))`."""
+    keys = jax.vmap(lambda seed: jax.random.split(jax.random.key(seed)))(seeds)
+    return keys[:, 0], keys[:, 1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """Everything that decides the result of a seed."""
+
+    family: Source
+    agent_source: Source
+    options: dict[str, Scalar]
+    instance: int | None
+    tol: float | None
+    dtype: str
+    epsilons: tuple[float, ...]
+    pad_to: int | None = None
+
+    @property
+    def leap(self) -> float:
+        """η."""
+        return float(self.options["leap"])
+
+    def agent(self) -> Agent[Any]:
+        """The cell's agent."""
+        source = self.agent_source
+        agent = source.function(**source.taken({**self.options, "tol": self.tol}))
+        if not isinstance(agent, Agent):
+            raise ValueError(f"{source.name} returned a {type(agent).__name__}, not a ucljax.Agent")
+        return agent
+
+    def model(self, key: PRNGKeyArray) -> MDP:
+        """The model of one key, in the cell's dtype."""
+        given = {**self.options, "dtype": np.dtype(self.dtype), "pad_to": self.pad_to}
+        mdp = self.family.function(key, **self.family.taken(given))
+        if not isinstance(mdp, MDP):
+            raise ValueError(
+                f"{self.family.name} returned a {type(mdp).__name__}, not a ucljax.MDP"
+            )
+        return jax.tree.map(
+            lambda leaf: leaf.astype(self.dtype) if leaf.dtype.kind == "f" else leaf, mdp
+        )
+
+    @functools.cached_property
+    def _traced_outline(self) -> MDP | None:
+        try:
+            return jax.eval_shape(self.model, jax.random.key(0))
+        except jax.errors.JAXTypeError:  # the family computes on the host
+            return None
+
+    @functools.cached_property
+    def outline(self) -> MDP:
+        """The shapes of a model, found without building one where the family can be traced."""
+        traced = self._traced_outline
+        return jax.eval_shape(lambda mdp: mdp, self.first_model()) if traced is None else traced
+
+    def first_model(self) -> MDP:
+        """The model of `instance`, or of seed 0."""
+        return self.model(seed_keys(np.array([self.instance or 0]))[0][0])
+
+    def models(self, seeds: Integer[np.ndarray, " N"]) -> MDP:
+        """The batch of models that these seeds meet."""
+        keys, _ = seed_keys(seeds if self.instance is None else np.full_like(seeds, self.instance))
+        if self._traced_outline is not None:
+            return jax.vmap(self.model)(keys)
+        if self.instance is None:
+            return stack([self.model(key) for key in keys])
+        return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], len(seeds), 0), self.model(keys[0]))
+
+
+def cells_of(study: Study) -> list[Cell]:
+    """The study's cells, checked. Call it with 64-bit types on."""
+    check_rounds(study.rounds, study.dtype)
+    family, grids = family_of(study.family), study.grids()
+    specs = dict.fromkeys(spec for grid in grids for spec in grid.get("agent", ["upac-uclk"]))
+    agents = {spec: agent_of(spec) for spec in specs}
+    if len({agent.name for agent in agents.values()}) < len(agents):
+        raise ValueError("two agents have one name; give each a function of its own")
+    _check_options({name for grid in grids for name in grid}, family, list(agents.values()))
+
+    cells: dict[str, Cell] = {}
+    for grid in grids:
+        for values in itertools.product(*grid.values()):
+            given = _RUN_OPTIONS | dict(zip(grid, values, strict=True))
+            agent = agents[given["agent"]]
+            options = _defaults(family, _MODEL_OPTIONS)
+            for source in [*agents.values(), agent]:  # an agent's own defaults come last
+                options |= _defaults(source, _AGENT_OPTIONS)
+            options |= given | {"agent": agent.name}
+            cell = Cell(family, agent, options, study.instance, study.tol, study.dtype, ())
+            cells[repr(sorted(options.items()))] = cell
+
+    listed = list(cells.values())
+    for source, skipped in [(family, 1), *((agent, 0) for agent in agents.values())]:
+        for name, parameter in list(source.parameters.items())[skipped:]:
+            if parameter.default is parameter.empty and any(name not in c.options for c in listed):
+                raise ValueError(f"{source.name} needs a value for {name!r}")
+    # A built-in family's size is not known to fit yet, so its model is not built here.
+    custom = family.fingerprint is not None or family.name not in ("mixture", "hard")
+    units = listed[0].first_model().task.units if custom else None
+    span, scale = (float(units.span), float(units.scale)) if units else (1.0, 1.0)
+    epsilons = study.epsilon or tuple(span * epsilon for epsilon in DEFAULT_EPSILONS)
+    listed = [dataclasses.replace(cell, epsilons=epsilons) for cell in _padded(listed)]
+    for cell in listed:
+        checked_leap(cell.leap, cell.dtype, cell.outline.task.states)
+        cell.agent().check(float(cell.options.get("gamma", 0)), cell.dtype, min(epsilons) / scale)
+    return listed
+
+
+def _defaults(source: Source, names: list[str]) -> dict[str, Any]:
+    known = {name: source.parameters[name].default for name in names if name in source.parameters}
+    return {name: value for name, value in known.items() if isinstance(value, Scalar)}
+
+
+def _check_options(given: set[str], family: Source, agents: list[Source]) -> None:
+    for name in sorted(given - _RUN_OPTIONS.keys()):
+        if name in _MODEL_OPTIONS:
+            takers = [family]
+        else:
+            takers = agents if name in _AGENT_OPTIONS else [family, *agents]
+        if not any(name in source.parameters for source in takers):
+            owners = " or ".join(source.name for source in takers)
+            raise ValueError(f"{name.replace('_', '-')} is not an option of {owners}")
+
+
+def _padded(cells: list[Cell]) -> list[Cell]:
+    """Pad each d to the largest in its bucket, so that a few programs serve them all."""
+    if not {"pad_to", "d"} <= cells[0].family.parameters.keys():
+        return cells
+    sizes = {int(cell.options["d"]) for cell in cells}
+    step = 1 if len(sizes) <= _BUCKETS else math.ceil((max(sizes) - min(sizes) + 1) / _BUCKETS)
+    largest = {(max(sizes) - d) // step: d for d in sorted(sizes)}
+    return [
+        dataclasses.replace(cell, pad_to=largest[(max(sizes) - int(cell.options["d"])) // step])
+        for cell in cells
+    ]

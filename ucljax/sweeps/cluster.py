@@ -1,0 +1,75 @@
+"""Playing slices on a Ray cluster. Parts travel with the tasks, so only the driver needs the store."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ucljax.sweeps import layout
+from ucljax.sweeps.chunks import Chunk, Part
+from ucljax.sweeps.runner import Slice, compile_for, play_slice
+from ucljax.sweeps.sources import fingerprint
+
+try:
+    import ray
+except ImportError:
+    raise ValueError('ray needs the extra of that name: pip install "ucljax[ray]"') from None
+
+_compiled: set[str] = set()  # in each worker process
+
+
+def _play_remotely(chunk: Chunk, part: Part, keep: bool) -> Slice:
+    for source in (chunk.cell.family, chunk.cell.agent_source):
+        if source.importable and fingerprint(source.function) != source.fingerprint:
+            raise ValueError(f"a Ray worker has another version of {source.name}")
+    program = repr((chunk.cell.options, chunk.cell.pad_to, chunk.width))
+    seconds = 0.0 if program in _compiled else compile_for(chunk)
+    _compiled.add(program)
+    return dataclasses.replace(
+        play_slice(chunk, part, lambda _: True, keep), compile_seconds=seconds
+    )
+
+
+def task_resources(cluster: dict[str, float]) -> tuple[dict[str, Any], int]:
+    """What each task asks for, and how many can run at once."""
+    gpus = int(cluster.get("GPU", 0))
+    return {"num_cpus": 1, "num_gpus": 1 if gpus else 0}, gpus or int(cluster.get("CPU", 0))
+
+
+class RayPool:
+    """One task per slice. Ray reruns the task of a worker that dies."""
+
+    def __init__(self) -> None:
+        resources, slots = task_resources(ray.cluster_resources())
+        self._remote = ray.remote(**resources, max_calls=0, max_retries=10)(_play_remotely)
+        # Spare tasks keep workers busy while the driver writes, and let a cluster scale up.
+        self.size, self.accelerated = 2 * max(slots, 2), bool(resources["num_gpus"])
+        self.environment = ray.get(ray.remote(**resources)(layout.environment).remote())
+
+    def play(
+        self, worker: int, chunk: Chunk, part: Part, watch: Callable[[np.ndarray], bool], keep: bool
+    ) -> Slice:
+        """Play one slice on any worker. One that is under way at a stop is given up."""
+        task = self._remote.remote(chunk, part, keep)
+        reached = np.array(min(max(part.measured, default=0), chunk.rounds))
+        while not ray.wait([task], timeout=0.25)[0]:
+            if not watch(reached):
+                ray.cancel(task)
+                return Slice(part, 0, 0.0)
+        return ray.get(task)
+
+
+@contextlib.contextmanager
+def ray_pool(address: str) -> Iterator[RayPool]:
+    """A pool on the cluster at `address`. A connection that the caller made is used and left open."""
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            try:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            except ConnectionError as error:
+                raise ValueError(f"cannot reach Ray at {address}: {error}") from None
+            stack.callback(ray.shutdown)
+        yield RayPool()

@@ -1,0 +1,181 @@
+"""Fitting a study to the machine and to its store: chunk sizes, programs and conflicts."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import joblib
+import numpy as np
+import psutil
+
+import ucljax
+from ucljax.simulation.bisection import MAX_DOUBLINGS
+from ucljax.simulation.ladder import checkpoints
+from ucljax.sweeps.cells import Cell
+from ucljax.sweeps.chunks import Chunk, start_arguments, start_batch
+from ucljax.sweeps.store import Manifest, StoredCell, cell_name
+from ucljax.sweeps.study import Study
+
+_COPIES = 4  # of a carry: the model as drawn, a call's input and output, and its scratch space
+_CPU_CHUNK_BYTES = 2**26
+_CPU_WIDTH = 256
+_ACCELERATOR_WIDTH = 2**16
+_CHUNKS_PER_STUDY = 32  # on CPUs, so that cores finish together
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """What one seed of a cell takes, in bytes, and which compiled program runs it."""
+
+    program: Hashable
+    memory: int
+    carry: int
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _structure(tree: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)
+
+
+def workers() -> list[jax.Device]:
+    """A device for each worker thread: one per core on a CPU, else one per accelerator."""
+    devices = jax.local_devices()
+    count = max(len(devices), joblib.cpu_count() if devices[0].platform == "cpu" else 0)
+    return [devices[i % len(devices)] for i in range(count)]
+
+
+def free_memory() -> int:
+    """The bytes that one device's workers may use."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    return int(statistics.get("bytes_limit") or psutil.virtual_memory().available)
+
+
+def footprints(cells: list[Cell], remote: bool) -> list[Footprint]:
+    """The footprint of each cell. Unless it runs elsewhere, one that cannot fit is refused."""
+    known: dict[Hashable, Footprint] = {}
+    found = []
+    for cell in cells:
+        arguments = start_arguments(cell)
+        program = _structure((cell.outline, arguments))
+        if program not in known:
+            task = cell.outline.task
+            _check_fit(cell, _COPIES * _bytes(cell.outline), remote)
+            batch = jax.tree.map(
+                lambda s: jax.ShapeDtypeStruct((1, *s.shape), s.dtype), cell.outline
+            )
+            carry = jax.eval_shape(start_batch, np.zeros(1, np.int64), batch, *arguments)
+            samplers = 16 * (task.states + MAX_DOUBLINGS) * task.states**2 if cell.leap else 0
+            known[program] = Footprint(
+                program, _COPIES * _bytes(carry) + samplers, _bytes(carry.progress)
+            )
+            _check_fit(cell, known[program].memory, remote)
+        found.append(known[program])
+    return found
+
+
+def _check_fit(cell: Cell, needed: int, remote: bool) -> None:
+    if not remote and needed > free_memory():
+        sizes = {k: v for k, v in cell.options.items() if k in ("states", "actions", "d", "levels")}
+        raise ValueError(
+            f"one seed with {', '.join(f'{k} = {v}' for k, v in sizes.items())} needs at least "
+            f"{needed / 1e9:,.1f} GB of memory, and {free_memory() / 1e9:.1f} GB is free"
+        )
+
+
+def chunk_width(study: Study, cells: int, footprint: Footprint, accelerated: bool) -> int:
+    """Seeds per chunk: a power of two, so that few programs are ever compiled."""
+    if accelerated:
+        share = -(-study.seeds // len(jax.local_devices()))
+        limit = min(2 * share - 1, _ACCELERATOR_WIDTH, free_memory() // 2 // footprint.memory)
+    else:
+        chunks = max(_CHUNKS_PER_STUDY, 4 * joblib.cpu_count(), 4 * (study.shard or (0, 1))[1])
+        share = min(study.seeds, study.seeds * cells // chunks)
+        limit = min(share, _CPU_WIDTH, _CPU_CHUNK_BYTES // footprint.memory)
+    return 1 << max(limit, 1).bit_length() - 1
+
+
+def result_bytes(cell: Cell, rounds: int) -> int:
+    """The size of one seed's measurements, before compression."""
+    return (
+        8
+        * len(checkpoints(rounds))
+        * (len(cell.epsilons) + int(cell.options.get("levels", 0)) + 10)
+    )
+
+
+def enrol(study: Study, cells: list[Cell], widths: list[int], stored: Manifest | None) -> Manifest:
+    """The manifest of a store that also holds this study. A conflict is refused."""
+    first = cells[0]
+    settings = {
+        "family": first.family.name,
+        "instance": study.instance,
+        "epsilon": list(first.epsilons),
+        "tol": study.tol,
+        "gap": study.gap,
+        "dtype": study.dtype,
+    }
+    sources = [first.family, *(cell.agent_source for cell in cells)]
+    prints = {source.name: source.fingerprint for source in sources if source.fingerprint}
+    manifest = (
+        stored.model_copy(deep=True)
+        if stored
+        else Manifest(settings=settings, sources={}, listed=False)
+    )
+    conflicts = [
+        f"{name} is {manifest.settings[name]} there and {value} here"
+        for name, value in settings.items()
+        if manifest.settings[name] != value
+    ] + [
+        f"{name} has changed since"
+        for name, digest in prints.items()
+        if manifest.sources.get(name, digest) != digest
+    ]
+    if conflicts:
+        raise ValueError(
+            f"{study.out} holds another study: {'; '.join(conflicts)}. Use another --out"
+        )
+
+    manifest.sources |= prints
+    manifest.listed |= bool(study.cell)
+    by_name = {cell.name: cell for cell in manifest.cells}
+    for cell, width in zip(cells, widths, strict=True):
+        new = StoredCell(options=cell.options, pad_to=cell.pad_to, rounds=study.rounds)
+        entry = by_name.setdefault(new.name, new)
+        entry.rounds = max(entry.rounds, study.rounds)
+        entry.cover(seeds_of(study), width)
+    manifest.cells = list(by_name.values())
+    return manifest
+
+
+def environment() -> dict[str, str]:
+    """The versions and the device that results come from."""
+    kind = jax.local_devices()[0].device_kind
+    return {"ucljax": ucljax.__version__, "jax": jax.__version__, "device": kind}
+
+
+def seeds_of(study: Study) -> range:
+    """The study's seeds."""
+    return range(study.first_seed, study.first_seed + study.seeds)
+
+
+def chunks_of(study: Study, cells: list[Cell], manifest: Manifest) -> list[Chunk]:
+    """The chunks that hold the study's seeds, or its shard's share of them."""
+    by_name = {cell.name: cell for cell in manifest.cells}
+    chunks = []
+    for cell in cells:
+        entry = by_name[cell_name(cell.options)]
+        # Stored carries have the shape that the cell was first padded to.
+        padded = (
+            cell if cell.pad_to == entry.pad_to else dataclasses.replace(cell, pad_to=entry.pad_to)
+        )
+        chunks += [
+            Chunk(padded, seeds, width, study.rounds)
+            for seeds, width in entry.chunks(seeds_of(study))
+        ]
+    index, count = study.shard or (0, 1)
+    return chunks[index::count]
