@@ -25,6 +25,7 @@ from .simulation.run import measure as measure
 from .simulation.run import simulate as simulate
 
 __version__: str
+from .envs.arrays import task as task
 from .sweeps.api import sweep as sweep
 from .sweeps.dataset import load as load
 from .sweeps.export import export_csv as export_csv

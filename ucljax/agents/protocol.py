@@ -88,7 +88,7 @@ class Agent(abc.ABC, Generic[State]):
 
     def check(self, gamma: ArrayLike, dtype: DTypeLike, accuracy: ArrayLike) -> None:
         """Raise a ValueError if the agent cannot work at this discount, dtype and accuracy."""
-        return None
+        return
 
     def sound(self, state: State, task: Task) -> Bool[Array, ""]:
         """False once the state's numbers cannot be trusted."""

@@ -1,14 +1,17 @@
 """Arguments and exit statuses. Nothing slow is imported before a command needs it."""
 
 import argparse
+import functools
 import importlib
 import signal
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from types import FrameType
 
 import ucljax
 
+_SOURCES = "mixture, hard, gridworld, riverswim, sixarms, MODEL.npz, gym:ID, module:function"
 _RUN_HELP = "Options marked * take comma lists and ranges (4,8 or 2..32), which span a grid."
 
 
@@ -44,11 +47,16 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
         epilog=_RUN_HELP,
         allow_abbrev=False,
     )
-    run.add_argument(
-        "source", metavar="SOURCE", help="mixture, hard, module:function or STUDY.toml"
-    )
+    run.add_argument("source", metavar="SOURCE", help=f"{_SOURCES} or STUDY.toml")
     if "run" in arguments:
         _add_study_options(run)
+
+    check = commands.add_parser("check", help="check a model, and print its sizes and values")
+    check.add_argument("source", metavar="SOURCE", help=_SOURCES)
+    for name in ("states", "d", "gamma"):
+        check.add_argument(f"--{name}", default=argparse.SUPPRESS)
+    check.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
+    check.add_argument("--json", action="store_true", help="print JSON")
 
     export = commands.add_parser("export", help="write stored results as a tidy CSV file")
     export.add_argument("results", help="a folder written by --out")
@@ -61,6 +69,11 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt(number)
 
 
+def _show_once() -> Callable[..., None]:
+    show = functools.cache(lambda text: print(f"ucljax: note: {text}", file=sys.stderr))
+    return lambda message, *where: show(str(message))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Status 2 means bad input, and 1 a failure on the way."""
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -68,10 +81,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = options.pop("command")
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        return int(importlib.import_module(f"ucljax.cli.{command}").command(**options))
-    except (ValueError, OSError) as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_once()
+            return int(importlib.import_module(f"ucljax.cli.{command}").command(**options))
+    except (ValueError, MemoryError, OSError) as error:
         print(f"ucljax: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ValueError) else 1
+        return 1 if isinstance(error, OSError) else 2
     except KeyboardInterrupt as interrupt:
         print("ucljax: stopped. With --out, the same command goes on from here.", file=sys.stderr)
         return 128 + int(interrupt.args[0] if interrupt.args else signal.SIGINT)

@@ -2,36 +2,22 @@
 
 import json as jsonlib
 import sys
-from pathlib import Path
 from typing import Any
 
-import platformdirs
-
+from ucljax.cli.context import allow_local_modules, cache_programs
 from ucljax.sweeps.study import Study, options_of
-
-
-def _cache_programs() -> None:
-    import jax
-
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        # Cached programs are executable, so nobody else may write to their folder.
-        folder = platformdirs.user_cache_path("ucljax")
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder.chmod(0o700)
-        except OSError as error:
-            print(f"ucljax: compiled programs will not be cached: {error}", file=sys.stderr)
-            return
-        jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def command(source: str, json: bool, dry_run: bool, **options: Any) -> int:
     """Run a study and print its summary."""
-    study = Study.parse(options_of(source, Study.model_fields) | options)
-    # `module:function` may name a file here or beside the study file.
-    sys.path += [str(Path.cwd()), str(Path(source).resolve().parent)]
-    _cache_programs()
+    given = options_of(source, [*Study.model_fields, "json", "dry_run"]) | options
+    json, dry_run = (
+        given.pop("json", None) is True or json,
+        given.pop("dry_run", None) is True or dry_run,
+    )
+    study = Study.parse(given)
+    allow_local_modules(source)
+    cache_programs()
 
     from ucljax.cli import tables
     from ucljax.sweeps.progress import run_with_progress

@@ -106,10 +106,12 @@ def outlook(job: Job) -> Summary:
 
 def describe(outlook: Summary) -> str:
     """`outlook` in words."""
+    memory, disk = (filesize.decimal(outlook[f"{name}_bytes"]) for name in ("memory", "disk"))
     return (
-        f"cells     {outlook['cells']:,} ({outlook['runs']:,} runs, {outlook['pending_chunks']:,} chunks to do)\n"
+        f"cells     {outlook['cells']:,}\n"
+        f"runs      {outlook['runs']:,}, with {outlook['pending_chunks']:,} chunks still to do\n"
         f"programs  {outlook['programs']}\n"
-        f"memory    {filesize.decimal(outlook['memory_bytes'])} beside JAX's own\n"
-        f"disk      {filesize.decimal(outlook['disk_bytes'])} with --out, before compression\n"
-        f"time      about {duration(outlook['seconds'])} on {outlook['workers']} workers here, once compiled"
+        f"memory    {memory} beside JAX's own, for {outlook['workers']} workers\n"
+        f"disk      {disk} with --out, before compression\n"
+        f"time      about {duration(outlook['seconds'])} on this machine, once compiled"
     )

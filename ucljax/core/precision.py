@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
 from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike
 
 
 class Precision(NamedTuple):

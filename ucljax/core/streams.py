@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Integer, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Float, Float32, Integer, PRNGKeyArray, UInt32
 
 Stream = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
 
@@ -18,9 +18,24 @@ def stream_of(key: PRNGKeyArray) -> Stream:
 def substream(stream: Stream, position: Integer[ArrayLike, "..."]) -> Stream:
     """An independent stream per position. Unlike `fold_in`, it uses all 64 bits of it."""
     position = jnp.asarray(position)
-    words = (*stream, (position >> 16 >> 16).astype(jnp.uint32), position.astype(jnp.uint32))
-    high, low = threefry2x32_p.bind(*jnp.broadcast_arrays(*words))
-    return high, low
+    return _hash(stream, position >> 16 >> 16, position)
+
+
+def _hash(stream: Stream, high: Array, low: Array) -> Stream:
+    words = jnp.broadcast_arrays(*stream, high.astype(jnp.uint32), low.astype(jnp.uint32))
+    # Flat, or LLVM spends seconds unrolling the short inner axes.
+    high, low = threefry2x32_p.bind(*(word.ravel() if word.ndim else word for word in words))
+    return high.reshape(words[0].shape), low.reshape(words[0].shape)
+
+
+def _single(word: UInt32[Array, "..."]) -> Float32[Array, "..."]:
+    return ((word >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+
+
+def uniform_pairs(stream: Stream, rows: int, columns: int) -> Float32[Array, "2 rows columns"]:
+    """Two tables of draws from (0, 1). A larger table begins with the smaller one."""
+    words = _hash(stream, jnp.arange(rows)[:, None], jnp.arange(columns)[None])
+    return _single(jnp.stack(words))
 
 
 def uniform(
@@ -29,5 +44,5 @@ def uniform(
     """A draw from (0, 1) per position. float32 and float64 share their leading bits."""
     high, low = substream(stream, position)
     if jnp.dtype(dtype) == jnp.float32:
-        return ((high >> 9).astype(dtype) + 0.5) * 2.0**-23
+        return _single(high)
     return high.astype(dtype) * 2.0**-32 + ((low >> 12).astype(dtype) + 0.5) * 2.0**-52

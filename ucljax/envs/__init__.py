@@ -1,5 +1,20 @@
-"""Model families."""
+"""Model families, and models from arrays, files and Gymnasium."""
 
+from ucljax.envs.arrays import from_features, from_tabular
+from ucljax.envs.classics import riverswim, sixarms
 from ucljax.envs.families import hard, mixture
+from ucljax.envs.files import from_file
+from ucljax.envs.grid import gridworld
+from ucljax.envs.gym import from_gymnasium
 
-__all__ = ["hard", "mixture"]
+__all__ = [
+    "from_features",
+    "from_file",
+    "from_gymnasium",
+    "from_tabular",
+    "gridworld",
+    "hard",
+    "mixture",
+    "riverswim",
+    "sixarms",
+]

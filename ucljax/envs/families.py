@@ -3,17 +3,64 @@
 import itertools
 import operator
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Integer, PRNGKeyArray
 
 from ucljax.core.loops import seed_kernel
 from ucljax.core.precision import checked, real
-from ucljax.mdp.model import MDP, checked_gamma, linear_mdp, zero_sum_basis
+from ucljax.core.streams import Stream, stream_of, substream, uniform, uniform_pairs
+from ucljax.mdp.model import MDP, checked_gamma, from_state_zero, linear_task, zero_sum_basis
 
 HARD_MAX_D = 12
+
+
+def _gamma_of_a_fifth(stream: Stream, exponentials: Float32[Array, "rows columns"]) -> Array:
+    """Gamma(0.2) draws, by Jöhnk's method. JAX's own sampler takes seconds to compile."""
+
+    def attempt(search: tuple[Array, Array]) -> tuple[Array, Array]:
+        number, betas = search
+        first, second = uniform_pairs(substream(stream, number), *betas.shape)
+        both = first**5 + second * jnp.sqrt(jnp.sqrt(second))
+        return number + 1, jnp.where((betas < 0) & (both <= 1), first**5 / both, betas)
+
+    undrawn = (jnp.int32(0), jnp.full_like(exponentials, -1))
+    _, betas = lax.while_loop(lambda search: jnp.any(search[1] < 0), attempt, undrawn)
+    return jnp.maximum(betas * exponentials, jnp.finfo(jnp.float32).tiny)
+
+
+def check_sizes(**sizes: int) -> None:
+    """Refuse a size that is no positive integer."""
+    for name, size in sizes.items():
+        checked(name, operator.index(size), lambda n: n >= 1, "at least 1")
+
+
+def mixed(
+    kernels: Float[Array, "S A K width"],
+    weights: Float[Array, " width"],
+    rewards: Float[Array, " S"],
+    gamma: Array,
+    d: Array,
+    support: Bool[Array, "S A K"] | None = None,
+    successors: Integer[Array, "S A K"] | None = None,
+) -> MDP:
+    """The mixture of the first d kernels in proportion to `weights`; the rest are padding."""
+    width, dtype = len(weights), kernels.dtype
+    used = jnp.arange(width) < d
+    weights = jnp.where(used, weights, 0).astype(dtype)
+    task = linear_task(
+        features=jnp.where(used[None, None, None], kernels, 0),
+        rewards=jnp.broadcast_to(rewards.astype(dtype)[:, None], kernels.shape[:2]),
+        offset=used.astype(dtype) / d.astype(dtype),
+        basis=jnp.where(used[None, 1:], zero_sum_basis(width, dtype), 0),
+        support=support,
+        successors=successors,
+        gamma=gamma,
+        norm_bound=1.0,
+    )
+    return from_state_zero(task._replace(dimension=d.astype(jnp.int32)), weights / weights.sum())
 
 
 def mixture(
@@ -32,8 +79,7 @@ def mixture(
     `pad_to` pads the same model to that many features, and lets d be traced.
     """
     width = operator.index(d if pad_to is None else pad_to)
-    for name, size in {"states": states, "actions": actions, "d": width}.items():
-        checked(name, operator.index(size), lambda n: n >= 1, "at least 1")
+    check_sizes(states=states, actions=actions, d=width)
     checked("d", d, lambda n: (n >= 1) & (n <= width), f"from 1 to pad_to = {width}")
     return _mixture(
         key,
@@ -57,29 +103,14 @@ def _mixture(
     width: int,
     dtype: DTypeLike,
 ) -> MDP:
-    feature_key, reward_key = jax.random.split(key)
-    alphas = jnp.append(jnp.full(states * actions * states, 0.2, jnp.float32), np.float32(1))
-
-    # Each feature has its own key and is drawn in float32, so that a key names one model
-    # whatever the padding and the dtype.
-    def draw(feature: Array) -> Array:
-        own_key = jax.random.fold_in(feature_key, feature)
-        return jax.random.loggamma(own_key, alphas, dtype=jnp.float32).astype(dtype)
-
-    logs = jax.vmap(draw, out_axes=-1)(jnp.arange(width))
-    used = jnp.arange(width) < d
-    kernels = jax.nn.softmax(logs[:-1].reshape(states, actions, states, width), axis=2)
-    rewards = jax.random.uniform(reward_key, (states, 1), jnp.float32).astype(dtype)
-    mdp = linear_mdp(
-        features=jnp.where(used[None, None, None], kernels, 0),
-        theta=jax.nn.softmax(logs[-1], where=used),
-        rewards=jnp.broadcast_to(rewards, (states, actions)),
-        gamma=gamma,
-        norm_bound=1.0,
-        offset=used.astype(dtype) / d.astype(dtype),
-        basis=jnp.where(used[None, 1:], zero_sum_basis(width, dtype), 0),
-    )
-    return mdp._replace(task=mdp.task._replace(dimension=d.astype(jnp.int32)))
+    # A row of float32 draws per feature: a key names one model at any padding and dtype.
+    stream = stream_of(key)
+    draws, spare = uniform_pairs(stream, width, 1 + states * actions * states)
+    exponentials = -jnp.log(draws)
+    gammas = _gamma_of_a_fifth(substream(stream, -1), exponentials[:, 1:]).astype(dtype)
+    gammas = gammas.T.reshape(states, actions, states, width)
+    kernels = gammas / gammas.sum(axis=2, keepdims=True)
+    return mixed(kernels, exponentials[:, 0], spare[0, :states], gamma, d)
 
 
 def hard(
@@ -116,15 +147,17 @@ def _hard(key: PRNGKeyArray, separation: Array, gamma: Array, *, d: int, dtype: 
     leave = 1 - jnp.asarray(gamma, dtype)
     drift = jnp.array([[1 - leave, leave], [leave, 1 - leave]])[:, None, :, None]
     drift = jnp.broadcast_to(drift, (*steering.shape[:3], 1))
-    up = jax.random.uniform(key, (d - 1,), jnp.float32) < 0.5
+    up = uniform(stream_of(key), jnp.arange(d - 1), jnp.float32) < 0.5
     step = jnp.asarray(separation, dtype) / (d - 1)
     axes = jnp.eye(d, dtype=dtype)
-    return linear_mdp(
+    task = linear_task(
         features=jnp.concatenate([jnp.asarray(steering, dtype), drift], axis=3),
-        theta=jnp.append(jnp.where(up, step, -step), 1),
         rewards=jnp.broadcast_to(jnp.arange(2, dtype=dtype)[:, None], (2, len(signs))),
         gamma=gamma,
         norm_bound=jnp.sqrt(1 + leave**2),
         offset=axes[-1],
         basis=axes[:, :-1],
+        support=None,
+        successors=None,
     )
+    return from_state_zero(task, jnp.append(jnp.where(up, step, -step), 1))

@@ -24,9 +24,10 @@ def pad(mdp: MDP, d: int, free: int, actions: int) -> MDP:
     blocks = pairs if len(task.blocks) > 1 else 1
 
     def padded(coordinates: Coordinates, size: int) -> Coordinates:
+        columns = pairs if coordinates.base.shape[1] == task.rewards.size else 1
         return coordinates._replace(
-            base=_grow(coordinates.base, width, pairs),
-            features=_grow(coordinates.features, width, size, pairs),
+            base=_grow(coordinates.base, width, columns),
+            features=_grow(coordinates.features, width, size, columns),
             basis=_grow(coordinates.basis, d, size),
         )
 
@@ -51,7 +52,7 @@ def stack(mdps: Sequence[MDP]) -> MDP:
     if not mdps:
         raise ValueError("stack needs at least one model")
     tasks = [mdp.task for mdp in mdps]
-    must_agree = {
+    must_agree: dict[str, set[object]] = {
         "the number of states": {task.states for task in tasks},
         "dtype": {task.dtype.name for task in tasks},
         "the number of successors": {len(task.raw.base) for task in tasks},
@@ -73,4 +74,8 @@ def stack(mdps: Sequence[MDP]) -> MDP:
 def _with_explicit_support(mdp: MDP) -> MDP:
     if mdp.task.support is not None:
         return mdp
-    return mdp._replace(task=mdp.task._replace(support=jnp.ones(mdp.task.raw.base.shape, bool)))
+    return mdp._replace(
+        task=mdp.task._replace(
+            support=jnp.ones((len(mdp.task.raw.base), mdp.task.rewards.size), bool)
+        )
+    )

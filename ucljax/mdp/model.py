@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, Integer
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Shaped
 
 from ucljax.core.arrays import contract
 from ucljax.core.precision import checked
@@ -22,7 +23,10 @@ class MDP(NamedTuple):
     def kernel(self) -> Float[Array, "K P"]:
         """The probability of each successor of each pair."""
         features = jnp.swapaxes(self.task.raw.features, 0, 1)
-        return jnp.maximum(contract(features, self.theta[:, None]), 0)
+        kernel = jnp.maximum(contract(features, self.theta[:, None]), 0)
+        # Padded actions have no mass, and a user's rows may miss 1 by rounding.
+        sums = kernel.sum(axis=0, keepdims=True)
+        return kernel / jnp.where(sums == 0, 1, sums)
 
     @property
     def transitions(self) -> Float[Array, "S A S"]:
@@ -47,41 +51,37 @@ def zero_sum_basis(size: int, dtype: DTypeLike) -> Float[Array, "size size-1"]:
     return entries / jnp.sqrt(column * (column + 1))
 
 
-def linear_mdp(
-    features: Float[Array, "S A K d"],
-    theta: Float[Array, " d"] | Float[Array, "S A d"],
+def pairs_last(table: Shaped[ArrayLike, "S A *rest"]) -> Shaped[Array, "*rest P"]:
+    """A table by state and action, in the layout of the kernels."""
+    return jnp.moveaxis(table, (1, 0), (-2, -1)).reshape(*np.shape(table)[2:], -1)
+
+
+def linear_task(
+    features: Float[Array, "#S #A K d"],
     rewards: Float[Array, "S A"],
-    *,
-    gamma: ArrayLike,
-    norm_bound: ArrayLike,
     offset: Float[Array, " d"],
     basis: Float[Array, "d n"],
-    support: Bool[Array, "S A K"] | None = None,
-    successors: Integer[Array, "S A K"] | None = None,
-) -> MDP:
-    """Centre a model whose θ₀ (`offset`) and N (`basis`) are known. It starts in state 0.
+    support: Bool[Array, "S A K"] | None,
+    successors: Integer[Array, "S A K"] | None,
+    gamma: ArrayLike,
+    norm_bound: ArrayLike,
+    blocks: int = 1,
+) -> Task:
+    """Centre features whose θ₀ (`offset`) and N (`basis`) are known, and the same in each block.
 
-    A `theta` with a row per pair gives each pair its own block, all with one θ₀ and N.
-    The arrays are trusted: rewards lie in [0, 1], and rows are distributions.
+    The arrays are trusted: rewards lie in [0, 1], and some θ makes the rows distributions.
     """
-    states, actions, _, width = features.shape
-    dtype = features.dtype
-
-    def pairs_last(array: Array) -> Array:
-        return jnp.moveaxis(array, (1, 0), (-2, -1)).reshape(*array.shape[2:], -1)
-
-    theta = theta[:, None] if theta.ndim == 1 else pairs_last(theta)
-    blocks = theta.shape[1]
+    width, dtype = features.shape[-1], features.dtype
     if basis.shape[1] == 0:  # nothing to learn; one idle direction keeps the shapes non-empty
         basis = jnp.zeros((width, 1), dtype)
     features = pairs_last(features)
     by_feature = jnp.swapaxes(features, 0, 1)
     bound = jnp.asarray(norm_bound, dtype)
     base = contract(by_feature, offset[:, None, None])
-    task = Task(
+    return Task(
         rewards=rewards,
         units=Units(*jnp.array([1, 0, 1], dtype)),
-        gamma=jnp.asarray(checked_gamma(gamma), dtype),
+        gamma=jnp.asarray(gamma, dtype),
         raw=Coordinates(jnp.zeros_like(base), features, jnp.eye(width, dtype=dtype), bound),
         centred=Coordinates(
             base=base,
@@ -90,9 +90,23 @@ def linear_mdp(
             norm_bound=jnp.sqrt(jnp.maximum(bound**2 - blocks * jnp.sum(offset**2), 0)),
         ),
         dimension=jnp.int32(width * blocks),
-        actions=jnp.int32(actions),
+        actions=jnp.int32(rewards.shape[1]),
         blocks=jnp.arange(blocks, dtype=jnp.int32),
         support=None if support is None else pairs_last(support),
         successors=None if successors is None else pairs_last(successors).astype(jnp.int32),
     )
-    return MDP(task, theta, start=jnp.eye(1, states, dtype=dtype)[0])
+
+
+def tabular_task(rewards: Float[Array, "S A"], gamma: ArrayLike, norm_bound: ArrayLike) -> Task:
+    """One-hot features. Each pair has its own block of θ, and all share one identity matrix."""
+    states, dtype = len(rewards), rewards.dtype
+    features, offset = jnp.eye(states, dtype=dtype)[None, None], jnp.full(states, 1 / states, dtype)
+    basis = zero_sum_basis(states, dtype)
+    return linear_task(
+        features, rewards, offset, basis, None, None, gamma, norm_bound, rewards.size
+    )
+
+
+def from_state_zero(task: Task, theta: Float[Array, " d"]) -> MDP:
+    """The model with one block of θ whose runs start in state 0."""
+    return MDP(task, theta[:, None], start=jnp.eye(1, task.states, dtype=task.dtype)[0])

@@ -2,6 +2,7 @@
 
 Axes: S states, A actions, P = A·S pairs (pair = action·S + state), K successors of a pair,
 n features in a block, B blocks (1, or P where each pair has its own part of θ).
+#P is P, or 1 where all pairs share the entry.
 """
 
 from typing import NamedTuple
@@ -15,14 +16,14 @@ from ucljax.core.arrays import contract, greatest, least, stored, take
 class Coordinates(NamedTuple):
     """A way to write the kernel as P = base + ⟨features, z⟩, where z = basisᵀθ."""
 
-    base: Float[Array, "K P"]
-    features: Float[Array, "K n P"]
+    base: Float[Array, "K #P"]
+    features: Float[Array, "K n #P"]
     basis: Float[Array, "d n"]
     norm_bound: Float[Array, ""]
 
     def regressors(
         self, value: Float[Array, "K #P"]
-    ) -> tuple[Float[Array, " P"], Float[Array, "n P"]]:
+    ) -> tuple[Float[Array, " #P"], Float[Array, "n #P"]]:
         """The known part k and the regressor x of P·V, given V at each successor."""
         return stored(contract(self.base, value)), stored(contract(self.features, value[:, None]))
 
@@ -83,7 +84,13 @@ class Task(NamedTuple):
 
     def at_successors(self, value: Float[Array, " S"]) -> Float[Array, "K #P"]:
         """V at each successor of each pair."""
-        return value[:, None] if self.successors is None else value[self.successors]
+        return (
+            value[:, None]
+            if self.successors is None
+            else stored(
+                value.at[self.successors].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            )
+        )
 
     def successors_of(self, pair: Integer[Array, ""]) -> Integer[Array, " K"]:
         """The state that each successor of one pair is."""

@@ -5,25 +5,34 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Integer, Shaped
+from jaxtyping import Array, Float, Integer, Shaped
 
-from ucljax.core.arrays import contract, take
+from ucljax.core.arrays import contract, put, stored, take
 from ucljax.core.precision import precision_of
 from ucljax.mdp.model import MDP
 
-# Policy iteration needs a handful of steps; the bound only guards against rounding cycles.
-_MAX_IMPROVEMENTS = 1000
-_LAPACK_STATES = 64
+# Up to these many states, values come from elimination and from LAPACK; beyond, from iteration.
+_ELIMINATION_STATES = 64
+DENSE_STATES = 512
+
+_CANDIDATES = 200  # for the smallest gap of a model past `_ELIMINATION_STATES`
+
+
+class Dynamics(NamedTuple):
+    """The true kernel, by state and action. Small models are dense, whatever their features."""
+
+    probabilities: Float[Array, "S A K"]
+    successors: Integer[Array, "S A K"] | None
+    gamma: Float[Array, ""]
 
 
 class Solution(NamedTuple):
     """A solved model, from which the gap of any policy follows."""
 
-    transitions: Float[Array, "S A S"]
-    gamma: Float[Array, ""]
+    dynamics: Dynamics
     value: Float[Array, " S"]  # V*
     action_gaps: Float[Array, "S A"]  # V*(s) − Q*(s,a), exactly zero for an optimal action
-    smallest_gap: Float[Array, ""]  # infinite where no action is wrong
+    smallest_gap: Float[Array, ""]  # infinite where no action is wrong, NaN if undecided
 
 
 def follow(table: Shaped[Array, "S A *rest"], policy: Integer[Array, " S"]) -> Array:
@@ -31,83 +40,137 @@ def follow(table: Shaped[Array, "S A *rest"], policy: Integer[Array, " S"]) -> A
     return jax.vmap(take)(table, policy)
 
 
-def discounted_sum(
-    chain: Float[Array, "S S"], gamma: Float[Array, ""], rewards: Float[Array, "S R"]
-) -> Float[Array, "S R"]:
-    """(I − γ·chain)⁻¹·rewards."""
-    states = len(chain)
-    system = jnp.eye(states, dtype=chain.dtype) - gamma * chain
-    if states > _LAPACK_STATES:
-        return jnp.linalg.solve(system, rewards)
+def _expectation(
+    probabilities: Float[Array, "K *rest"],
+    successors: Integer[Array, "K *rest"] | None,
+    value: Float[Array, " S"],
+) -> Float[Array, " *rest"]:
+    if successors is None:
+        return contract(probabilities, value.reshape(-1, *[1] * (probabilities.ndim - 1)))
+    return contract(
+        probabilities,
+        value.at[successors].get(mode="promise_in_bounds", wrap_negative_indices=False),
+    )
 
-    # Gauss-Jordan, as a LAPACK call costs more than a small solve. The system is diagonally
-    # dominant, so it needs no pivoting.
+
+def _by_elimination(system: Float[Array, "S S"], rewards: Float[Array, " S"]) -> Float[Array, " S"]:
+    """Gauss-Jordan, where a LAPACK call would cost more. Diagonal dominance spares the pivoting."""
+    states = len(system)
+
     def eliminate(state: Array, rows: Array) -> Array:
         row = take(rows, state)
         row = (row * (1 / take(row, state)))[None]
         is_pivot = jnp.arange(states, dtype=state.dtype)[:, None] == state
         return jnp.where(is_pivot, row, rows - take(rows, state, axis=1)[:, None] * row)
 
-    rows = jnp.concatenate([system, rewards], axis=1)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(states), eliminate, rows)[:, states:]
+    rows = jnp.concatenate([system, rewards[:, None]], axis=1)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(states), eliminate, rows)[:, states]
+
+
+def discounted_sum(
+    dynamics: Dynamics, policy: Integer[Array, " S"], rewards: Float[Array, "S A"]
+) -> Float[Array, " S"]:
+    """The value of a policy under non-negative rewards: (I − γ·P_π)⁻¹·r_π."""
+    chain, earned, gamma = (
+        follow(dynamics.probabilities, policy),
+        follow(rewards, policy),
+        dynamics.gamma,
+    )
+    if len(chain) <= DENSE_STATES:
+        system = jnp.eye(len(chain), dtype=chain.dtype) - gamma * chain
+        solver = _by_elimination if len(chain) <= _ELIMINATION_STATES else jnp.linalg.solve
+        return solver(system, earned)
+
+    reached = None if dynamics.successors is None else stored(follow(dynamics.successors, policy).T)
+    weights = stored(gamma * chain.T)
+    # The terms shrink by γ, so what is left out is at most H times the last one.
+    enough = 0.01 * precision_of(chain.dtype).negligible * (1 - gamma)
+
+    def add_term(series: tuple[Array, Array]) -> tuple[Array, Array]:
+        term = stored(_expectation(weights, reached, series[1]))
+        return series[0] + term, term
+
+    return lax.while_loop(lambda series: jnp.any(series[1] > enough), add_term, (earned, earned))[0]
 
 
 def policy_gaps(solution: Solution, policy: Integer[Array, " S"]) -> Float[Array, " S"]:
     """V* − V^π, as the discounted sum of action gaps: nothing cancels, so zero stays zero."""
-    action_gaps = follow(solution.action_gaps, policy)[:, None]
-    return discounted_sum(follow(solution.transitions, policy), solution.gamma, action_gaps)[:, 0]
+    return discounted_sum(solution.dynamics, policy, solution.action_gaps)
+
+
+def _dynamics(mdp: MDP) -> Dynamics:
+    task = mdp.task
+    if task.successors is None or task.states <= DENSE_STATES:
+        return Dynamics(mdp.transitions, None, task.gamma)
+    probabilities, successors = (
+        t.reshape(len(t), -1, task.states).T for t in (mdp.kernel, task.successors)
+    )
+    return Dynamics(probabilities, successors, task.gamma)
 
 
 @jax.jit
 def solve(mdp: MDP) -> Solution:
-    """V*, the action gaps and the model's smallest gap."""
-    task, transitions = mdp.task, mdp.transitions
-    rounding = precision_of(task.dtype).negligible * task.horizon
-    allowed = task.allowed[None]
-    by_successor = jnp.moveaxis(transitions, 2, 0)
+    """V*, the action gaps and the model's smallest gap, in the agent's units."""
+    task, dynamics = mdp.task, _dynamics(mdp)
+    negligible, allowed = precision_of(task.dtype).negligible, task.allowed[None]
+    by_successor = jax.tree.map(lambda table: jnp.moveaxis(table, 2, 0), dynamics[:2])
 
-    def improve(search: tuple[Array, ...]) -> tuple[Array, ...]:
+    def improve(
+        search: tuple[Array, Array, Array, Array, Array],
+    ) -> tuple[Array, Array, Array, Array, Array]:
         policy, _, _, _, step = search
-        rewards = follow(task.rewards, policy)[:, None]
-        value = discounted_sum(follow(transitions, policy), task.gamma, rewards)
+        value = discounted_sum(dynamics, policy, task.rewards)
         # Relative values keep the action gaps accurate when H is large.
-        ahead = contract(by_successor, (value - value.min())[:, None])
+        ahead = _expectation(by_successor[0], by_successor[1], value - value.min())
         q = jnp.where(allowed, task.rewards + task.gamma * ahead, -jnp.inf)
         gaps = q.max(axis=1, keepdims=True) - q
-        gaps = jnp.where(gaps <= rounding / task.horizon, 0, gaps)
+        gaps = jnp.where(gaps <= negligible, 0, gaps)
         wrong = follow(gaps, policy) > 0
         policy = jnp.where(wrong, jnp.argmin(gaps, axis=1).astype(jnp.int32), policy)
-        return policy, value[:, 0], gaps, wrong.any(), step + 1
+        return policy, value, gaps, wrong.any(), step + 1
 
+    # A long chain can take a step per state. The bound only guards against rounding cycles.
     blank = jnp.zeros_like(task.rewards)
     policy, value, gaps, unfinished, _ = lax.while_loop(
-        lambda search: search[3] & (search[4] < _MAX_IMPROVEMENTS),
+        lambda search: search[3] & (search[4] < 1000 + task.states),
         improve,
         (jnp.zeros(task.states, jnp.int32), blank[:, 0], blank, jnp.array(True), jnp.int32(0)),
     )
-    value = jnp.where(unfinished, jnp.nan, value)
     gaps = jnp.where(allowed, gaps, 0)
-    own_gaps = _single_action_gaps(transitions, task.gamma, policy, gaps)
-    smallest = _least_where(own_gaps > rounding, own_gaps)
-    return Solution(transitions, task.gamma, value, gaps, smallest)
+    smallest = _smallest_gap(dynamics, policy, gaps, negligible * task.horizon)
+    return Solution(dynamics, jnp.where(unfinished, jnp.nan, value), gaps, smallest)
 
 
-def _least_where(mask: Bool[Array, "..."], values: Float[Array, "..."]) -> Float[Array, ""]:
-    return jnp.where(mask, values, jnp.inf).min()
-
-
-def _single_action_gaps(
-    transitions: Float[Array, "S A S"],
-    gamma: Float[Array, ""],
+def _smallest_gap(
+    dynamics: Dynamics,
     best: Integer[Array, " S"],
     action_gaps: Float[Array, "S A"],
-) -> Float[Array, "S A"]:
-    """The gap in s of the optimal policy with a in place of its action in s."""
-    chain = follow(transitions, best)
-    visits = discounted_sum(chain, gamma, jnp.eye(len(chain), dtype=chain.dtype))
-    # One changed row changes the discounted visits to s by the Sherman-Morrison formula.
-    shift = jnp.sum((transitions - chain[:, None]) * visits.T[:, None], axis=2)
-    return action_gaps * jnp.diagonal(visits)[:, None] / (1 - gamma * shift)
+    rounding: Array,
+) -> Float[Array, ""]:
+    """The least gap in s of the optimal policy with one wrong action in s.
+
+    That gap is at least the action gap, so actions are tried in that order until none can win.
+    """
+    states, actions = action_gaps.shape
+    budget = action_gaps.size if states <= _ELIMINATION_STATES else _CANDIDATES
+
+    def try_next(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        untried, smallest, tries = search
+        pair = jnp.argmin(untried).astype(jnp.int32)
+        state = pair // actions
+        gap = take(discounted_sum(dynamics, put(best, state, pair % actions), action_gaps), state)
+        return put(untried, pair, jnp.inf), jnp.minimum(smallest, gap), tries + 1
+
+    untried, smallest, _ = lax.while_loop(
+        lambda search: (search[0].min() < search[1]) & (search[2] < budget),
+        try_next,
+        (
+            jnp.where(action_gaps > rounding, action_gaps, jnp.inf).ravel(),
+            jnp.inf + rounding,
+            jnp.int32(0),
+        ),
+    )
+    return jnp.where(untried.min() < smallest, jnp.nan, smallest)
 
 
 def optimal_value(mdp: MDP) -> Float[Array, " S"]:

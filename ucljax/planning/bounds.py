@@ -1,5 +1,7 @@
 """The optimistic bound on P·V: the least, over the active levels, of an ellipsoid's maximum."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,20 +23,20 @@ class Screen(NamedTuple):
     """
 
     dormant: Integer[Array, ""]  # the levels of index below this
-    reference: Float[Array, "n P"]
+    reference: Float[Array, "n #P"]
     floor: Float[Array, " P"]
     slope: Float[Array, ""]  # at least ‖z‖ for every z in a dormant set
     expiry: Integer[Array, ""]  # sweeps until the next full evaluation
 
 
-def blank_screen(x: Float[Array, "n P"]) -> Screen:
+def blank_screen(x: Float[Array, "n #P"], pairs: int) -> Screen:
     """A screen with no dormant level, for regressors shaped like x."""
-    zeros = jnp.zeros_like(x)
-    return Screen(jnp.int32(0), zeros, zeros[0] + jnp.inf, zeros[0, 0], jnp.int32(0))
+    floor, slope = jnp.full(pairs, jnp.inf, x.dtype), jnp.zeros((), x.dtype)
+    return Screen(jnp.int32(0), jnp.zeros_like(x), floor, slope, jnp.int32(0))
 
 
 def ellipsoid_max(
-    x: Float[Array, "n P"],
+    x: Float[Array, "n #P"],
     estimate: Float[Array, "n #P"],
     factor: Float[Array, "n n #P"],
     radius: Float[Array, ""],
@@ -47,14 +49,15 @@ def ellipsoid_max(
         squared = jnp.sum(contract(factor, x[:, None]) ** 2, axis=0)
     else:
         columns = enumerate(jnp.unstack(factor, axis=1), start=1)
-        squared = sum(contract(column[:height], x[:height]) ** 2 for height, column in columns)
+        squares = (contract(column[:height], x[:height]) ** 2 for height, column in columns)
+        squared = functools.reduce(operator.add, squares)
     return contract(estimate, x) + radius * jnp.sqrt(squared)
 
 
 def least_bound(
     levels: Levels,
     screen: Screen,
-    x: Float[Array, "n P"],
+    x: Float[Array, "n #P"],
     ceiling: Float[Array, " P"],
 ) -> tuple[Float[Array, " P"], Screen]:
     """The minimum of `ceiling` and every active level's `ellipsoid_max`."""
@@ -86,7 +89,7 @@ def least_bound(
         )
 
     def survey(state: tuple[Array, Screen]) -> tuple[Array, Screen]:
-        fresh = blank_screen(x)._replace(
+        fresh = blank_screen(x, len(ceiling))._replace(
             dormant=levels.active, reference=x, expiry=jnp.int32(_SURVEY_PERIOD)
         )
         return lax.fori_loop(jnp.int32(0), levels.active, survey_level, (ceiling, fresh))

@@ -52,15 +52,15 @@ def tolerance(
 def first_plan(task: Task, tol: ArrayLike, centred: bool = True) -> Plan:
     """The planner before round one."""
     coordinates = task.centred if centred else task.raw
-    tol = jnp.asarray(tol, task.dtype)
+    tol, pairs = jnp.asarray(tol, task.dtype), task.rewards.size
     # Four times what a γ-contraction needs.
     max_sweeps = 4 * task.horizon * jnp.log(jnp.maximum(task.horizon / tol, 2)) + 8
     return Plan(
         value=jnp.full(task.states, 0 if centred else task.horizon, task.dtype),
         q=task.rewards.T,
-        anchor=jnp.zeros_like(coordinates.base),
-        anchor_bound=jnp.full_like(coordinates.base[0], jnp.inf),
-        screen=blank_screen(coordinates.features[0]),
+        anchor=jnp.zeros((len(coordinates.base), pairs), task.dtype),
+        anchor_bound=jnp.full(pairs, jnp.inf, task.dtype),
+        screen=blank_screen(coordinates.features[0], pairs),
         tol=tol,
         max_sweeps=jnp.minimum(max_sweeps, 2**30).astype(jnp.int32),
         sweeps=jnp.int32(0),
@@ -83,7 +83,7 @@ def evi_sweep(
     reached = task.at_successors(plan.value)
     known, x = (task.centred if centred else task.raw).regressors(reached)
     high = task.support_max(reached)
-    ceiling = high - known
+    ceiling = jnp.broadcast_to(high - known, plan.anchor_bound.shape)
     bound, screen = least_bound(levels, plan.screen, x, ceiling)
     fresh = larger(task.support_min(reached), jnp.where(bound >= ceiling, high, known + bound))
 

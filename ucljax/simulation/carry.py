@@ -19,7 +19,7 @@ from ucljax.core.streams import Stream, stream_of, uniform
 from ucljax.mdp.model import MDP
 from ucljax.mdp.values import Solution, follow, policy_gaps, solve
 from ucljax.simulation import leaps
-from ucljax.simulation.chains import cumulative, pick
+from ucljax.simulation.chains import cell, cumulative, pick
 from ucljax.simulation.tally import Tally, empty_tally, record
 
 DEFAULT_EPSILONS = tuple(10 ** (k / 4) for k in range(-8, 5))
@@ -31,7 +31,7 @@ class Setup(NamedTuple):
     mdp: MDP
     agent: Agent[Any]
     solution: Solution
-    sums: Float[Array, "S A S"]  # cumulative transition probabilities
+    sums: Float[Array, "S A K"]  # cumulative transition probabilities
     epsilons: Float[Array, " E"]  # in the user's units
     thresholds: Float[Array, " E+1"]  # each ε in the agent's units, then the size of rounding
     leap: Float[Array, ""] | None  # None: round by round
@@ -117,7 +117,7 @@ def _start(key: PRNGKeyArray, mdp: MDP, agent: Agent[Any], epsilons: Array, leap
         mdp,
         agent,
         solution,
-        sums=cumulative(solution.transitions),
+        sums=cumulative(solution.dynamics.probabilities),
         epsilons=epsilons,
         thresholds=thresholds,
         leap=None if leap is None else jnp.asarray(leap, task.dtype),
@@ -163,6 +163,8 @@ def _play_round(setup: Setup, progress: Progress) -> Progress:
     action = take(progress.policy, progress.state)
     draw = uniform(setup.stream, progress.round, setup.sums.dtype)
     reached = pick(take(take(setup.sums, progress.state), action), draw)
+    if (successors := setup.solution.dynamics.successors) is not None:
+        reached = cell(successors, progress.state, action, reached)
     return _absorb(setup, progress, Transitions.single(progress.state, action, reached), reached)
 
 
@@ -172,7 +174,7 @@ def _play_epoch(setup: Setup, leap: Array, until: Array, progress: Progress) -> 
     gains = lax.map(
         lambda pair: setup.agent.gain(progress.agent_state, task, *pair), (states, policy)
     )
-    chain, limit = follow(setup.solution.transitions, policy), until - progress.round
+    chain, limit = follow(setup.solution.dynamics.probabilities, policy), until - progress.round
     length = leaps.epoch_length(chain, gains, state, leap, limit)
     path = leaps.draw_epoch(
         setup.stream,

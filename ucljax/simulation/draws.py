@@ -44,7 +44,7 @@ def log_mass_ratio(k: Scalar, mode: Scalar, n: Scalar, odds: Scalar) -> Scalar:
 
 
 def _by_inversion(draw: Scalar, n: Scalar, p: Scalar) -> Scalar:
-    def next_count(search: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
+    def next_count(search: tuple[Scalar, Scalar, Scalar]) -> tuple[Scalar, Scalar, Scalar]:
         k, rest, mass = search
         return k + 1, rest - mass, mass * (n - k) / (k + 1) * (p / (1 - p))
 

@@ -67,7 +67,9 @@ def reduce_chain(chain: Float[Array, "S S"], home: Integer[Array, ""]) -> Reduct
         return put(hitting, k, take(times, k) + onward), put(reachable, k, reached)
 
     hitting, reachable = lax.fori_loop(one, jnp.int32(states), restore, (0 * times, index == 0))
-    return Reduction(home, chains, times[0], jnp.where(reachable, hitting, times[0]).max(initial=1))
+    return Reduction(
+        home, chains, times[0], larger(jnp.where(reachable, hitting, 0).max(), times[0])
+    )
 
 
 def safe_length(reduction: Reduction, limit: Float[Array, ""]) -> Float[Array, ""]:
@@ -76,8 +78,7 @@ def safe_length(reduction: Reduction, limit: Float[Array, ""]) -> Float[Array, "
     By Kac's moment bound, trips of mean total m exceed (√m + √(h·x))² with probability at
     most e⁻ˣ, where h bounds the mean way home.
     """
-    way_home = larger(reduction.hitting_time, reduction.return_time)
-    return larger(jnp.sqrt(limit) - jnp.sqrt(_SAFETY * way_home), 0) ** 2
+    return larger(jnp.sqrt(limit) - jnp.sqrt(_SAFETY * reduction.hitting_time), 0) ** 2
 
 
 def round_trips(stream: Stream, reduction: Reduction, trips: Float[Array, ""]) -> Path:

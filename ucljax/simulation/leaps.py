@@ -74,7 +74,7 @@ def draw_epoch(
         reduction = excursions.reduce_chain(chain, state)
         target = smaller(steps, excursions.safe_length(reduction, room))
         trips = jnp.floor(target / reduction.return_time)
-        suits = (target >= steps / 8) & (target >= _MIXED * reduction.hitting_time) & (trips >= 1)
+        suits = (target >= steps / 8) & (target >= _MIXED * reduction.hitting_time)
         drawn = when(
             suits, lambda _: excursions.round_trips(substream(own, 0), reduction, trips), path
         )

@@ -7,11 +7,12 @@ from typing import Any
 
 import xarray as xr
 
+from ucljax.core.names import tidy_keys
 from ucljax.sweeps import dataset, layout
 from ucljax.sweeps.progress import run_with_progress
 from ucljax.sweeps.runner import open_job
 from ucljax.sweeps.store import cell_name
-from ucljax.sweeps.study import Study, options_of, tidy_keys
+from ucljax.sweeps.study import Study, options_of
 from ucljax.sweeps.summary import summarise
 
 

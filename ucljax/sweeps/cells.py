@@ -15,8 +15,8 @@ from ucljax.agents.protocol import Agent
 from ucljax.mdp.batching import stack
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import DEFAULT_EPSILONS, check_rounds, checked_leap
-from ucljax.sweeps.sources import Source, agent_of, family_of
-from ucljax.sweeps.study import Axes, Scalar, Study
+from ucljax.sweeps.sources import RANDOM_FAMILIES, Source, agent_of, family_of
+from ucljax.sweeps.study import RESERVED, Axes, Scalar, Study
 
 _MODEL_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "model"]
 _AGENT_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "agent"]
@@ -52,7 +52,7 @@ class Cell:
     def agent(self) -> Agent[Any]:
         """The cell's agent."""
         source = self.agent_source
-        agent = source.function(**source.taken({**self.options, "tol": self.tol}))
+        agent = source({**self.options, "tol": self.tol})
         if not isinstance(agent, Agent):
             raise ValueError(f"{source.name} returned a {type(agent).__name__}, not a ucljax.Agent")
         return agent
@@ -60,7 +60,7 @@ class Cell:
     def model(self, key: PRNGKeyArray) -> MDP:
         """The model of one key, in the cell's dtype."""
         given = {**self.options, "dtype": np.dtype(self.dtype), "pad_to": self.pad_to}
-        mdp = self.family.function(key, **self.family.taken(given))
+        mdp = self.family(given, key)
         if not isinstance(mdp, MDP):
             raise ValueError(
                 f"{self.family.name} returned a {type(mdp).__name__}, not a ucljax.MDP"
@@ -106,32 +106,38 @@ def cells_of(study: Study) -> list[Cell]:
         raise ValueError("two agents have one name; give each a function of its own")
     _check_options({name for grid in grids for name in grid}, family, list(agents.values()))
 
+    # Every plain default is recorded, so that giving it later names the same cell.
+    sources = [family, *agents.values()]
+    own = [n for s in sources for n in s.parameters if n not in {*Study.model_fields, *RESERVED}]
     cells: dict[str, Cell] = {}
     for grid in grids:
         for values in itertools.product(*grid.values()):
             given = _RUN_OPTIONS | dict(zip(grid, values, strict=True))
             agent = agents[given["agent"]]
-            options = _defaults(family, _MODEL_OPTIONS)
+            options = _defaults(family, [*_MODEL_OPTIONS, *own])
             for source in [*agents.values(), agent]:  # an agent's own defaults come last
-                options |= _defaults(source, _AGENT_OPTIONS)
+                options |= _defaults(source, [*_AGENT_OPTIONS, *own])
             options |= given | {"agent": agent.name}
             cell = Cell(family, agent, options, study.instance, study.tol, study.dtype, ())
             cells[repr(sorted(options.items()))] = cell
 
     listed = list(cells.values())
-    for source, skipped in [(family, 1), *((agent, 0) for agent in agents.values())]:
-        for name, parameter in list(source.parameters.items())[skipped:]:
+    for source in sources:
+        for name, parameter in source.parameters.items():
             if parameter.default is parameter.empty and any(name not in c.options for c in listed):
                 raise ValueError(f"{source.name} needs a value for {name!r}")
-    # A built-in family's size is not known to fit yet, so its model is not built here.
-    custom = family.fingerprint is not None or family.name not in ("mixture", "hard")
-    units = listed[0].first_model().task.units if custom else None
-    span, scale = (float(units.span), float(units.scale)) if units else (1.0, 1.0)
+    # A random family's model is not built here, since its size may not fit.
+    span, scale, gamma = 1.0, 1.0, 0.0
+    if family.name not in RANDOM_FAMILIES:
+        task = listed[0].first_model().task
+        span, scale, gamma = map(float, (task.units.span, task.units.scale, task.gamma))
     epsilons = study.epsilon or tuple(span * epsilon for epsilon in DEFAULT_EPSILONS)
     listed = [dataclasses.replace(cell, epsilons=epsilons) for cell in _padded(listed)]
     for cell in listed:
         checked_leap(cell.leap, cell.dtype, cell.outline.task.states)
-        cell.agent().check(float(cell.options.get("gamma", 0)), cell.dtype, min(epsilons) / scale)
+        cell.agent().check(
+            float(cell.options.get("gamma", gamma)), cell.dtype, min(epsilons) / scale
+        )
     return listed
 
 

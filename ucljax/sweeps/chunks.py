@@ -106,7 +106,7 @@ def _unpack(saved: Arrays, carry: Carry) -> Carry:
     old, structure = jax.tree.flatten(carry.progress)
     merged = (np.concatenate([saved[name], array[seeds:]]) for name, array in fresh.items())
     leaves = [
-        jax.random.wrap_key_data(new) if _is_key(leaf) else jnp.asarray(new)
+        jax.random.wrap_key_data(jnp.asarray(new)) if _is_key(leaf) else jnp.asarray(new)
         for leaf, new in zip(old, merged, strict=False)
     ]
     return carry._replace(progress=jax.tree.unflatten(structure, leaves))

@@ -1,4 +1,4 @@
-"""Playing slices on a Ray cluster. Parts travel with the tasks, so only the driver needs the store."""
+"""Playing slices on Ray. Parts travel with the tasks, so only the driver needs the store."""
 
 import contextlib
 import dataclasses
@@ -10,8 +10,8 @@ import numpy as np
 
 from ucljax.sweeps import layout
 from ucljax.sweeps.chunks import Chunk, Part
+from ucljax.sweeps.fingerprints import fingerprint
 from ucljax.sweeps.runner import Slice, compile_for, play_slice
-from ucljax.sweeps.sources import fingerprint
 
 try:
     import ray
@@ -64,7 +64,7 @@ class RayPool:
 
 @contextlib.contextmanager
 def ray_pool(address: str) -> Iterator[RayPool]:
-    """A pool on the cluster at `address`. A connection that the caller made is used and left open."""
+    """A pool on the cluster at `address`. The caller's own connection is used and left open."""
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             try:

@@ -15,26 +15,10 @@ import xarray as xr
 
 from ucljax.simulation.ladder import checkpoints
 from ucljax.sweeps.store import DATASET, FORMAT_VERSION, Manifest, Store, StoredCell, replacing
+from ucljax.sweeps.variables import REAL, VARIABLES
 
 _BLOCK_BYTES = 2**23
 _EAGER_BYTES = 2**28  # a larger dataset is read from disk on demand
-
-# name: (the dimensions after the seed, description)
-_VARIABLES = {
-    "mistakes": (("round", "epsilon"), "rounds whose gap exceeds epsilon"),
-    "regret": (("round",), "sum of the gaps"),
-    "suboptimal": (("round",), "rounds with any gap beyond rounding"),
-    "covered": (("round",), "1 if theta lay in every active set at every checkpoint so far"),
-    "ok": (("round",), "1 if there was no NaN, unconverged plan or overflow"),
-    "active_levels": (("round",), "levels in use"),
-    "overflow": (("round",), "samples that belonged past the last level"),
-    "plans": (("round",), "plans made"),
-    "sweeps": (("round",), "sweeps of the planner"),
-    "unconverged_plans": (("round",), "plans that hit the limit of sweeps"),
-    "level_samples": (("level",), "samples assigned to each level by the cell's last round"),
-    "smallest_gap": ((), "least gap of a single wrong action"),
-}
-_REAL = ("regret", "smallest_gap")
 
 
 def _labels(values: list[Any]) -> np.ndarray:
@@ -77,7 +61,8 @@ def _blocks(
     rows: int,
 ) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
     """The first seed and the variables of runs of consecutive seeds. Missing values are NaN."""
-    first, end, pieces = 0, 0, []
+    first, end = 0, 0
+    pieces: list[dict[str, np.ndarray]] = []
     for seeds, _ in [*cell.chunks(within), (range(-1, -1), 0)]:
         wanted = (
             range(max(seeds.start, within.start), min(seeds.stop, within.stop)) if within else seeds
@@ -85,19 +70,19 @@ def _blocks(
         if pieces and (not wanted or wanted.start != end or end - first >= rows):
             yield (
                 first,
-                {name: np.concatenate([piece[name] for piece in pieces]) for name in _VARIABLES},
+                {name: np.concatenate([piece[name] for piece in pieces]) for name in VARIABLES},
             )
             pieces = []
         if not wanted:
             return
         piece = {
             name: np.full((len(seeds), *(sizes[d] for d in dims)), np.nan)
-            for name, (dims, _) in _VARIABLES.items()
+            for name, (dims, _) in VARIABLES.items()
         }
         measured = store.read_part(cell.name, seeds).measured
         for column, round_ in enumerate(rounds):
             for name, values in measured.get(round_, {}).items():
-                if "round" in _VARIABLES[name][0]:
+                if "round" in VARIABLES[name][0]:
                     piece[name][:, column] = values
                 elif name == "smallest_gap":
                     piece[name][:] = values
@@ -130,7 +115,7 @@ def write_dataset(
     }
     coordinates |= {name: ((name,), np.asarray(values)) for name, values in axes.items()}
     sizes = {name: len(coordinates[name][1]) for name in [*dims, *axes]}
-    rows = max(1, _BLOCK_BYTES // (8 * sizes["round"] * (sizes["epsilon"] + len(_VARIABLES))))
+    rows = max(1, _BLOCK_BYTES // (8 * sizes["round"] * (sizes["epsilon"] + len(VARIABLES))))
 
     attributes = {
         "format_version": FORMAT_VERSION,
@@ -150,12 +135,12 @@ def write_dataset(
     }
     xr.Dataset(coords=coordinates, attrs=attributes).to_netcdf(path, engine="h5netcdf")
     with h5netcdf.File(path, "a") as file:
-        for name, (own, description) in _VARIABLES.items():
+        for name, (own, description) in VARIABLES.items():
             variable = file.create_variable(
                 name,
                 (*dims, "seed", *own),
-                np.float64 if name in _REAL else np.int64,
-                fillvalue=np.nan if name in _REAL else -1,
+                np.float64 if name in REAL else np.int64,
+                fillvalue=np.nan if name in REAL else -1,
                 chunks=(*[1] * len(dims), min(256, len(seeds)), *(sizes[d] for d in own)),
                 compression="gzip",
                 compression_opts=1,
@@ -169,7 +154,7 @@ def write_dataset(
                 row = int(np.searchsorted(seeds, first))
                 for name, values in block.items():
                     encoded = (
-                        values if name in _REAL else np.nan_to_num(values, nan=-1).astype(np.int64)
+                        values if name in REAL else np.nan_to_num(values, nan=-1).astype(np.int64)
                     )
                     file[name][(*position, slice(row, row + len(values)))] = encoded
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import xarray as xr
 
 from ucljax.sweeps.store import replacing
+from ucljax.sweeps.variables import REAL
 
 _ROWS_AT_ONCE = 2**18
-_REAL = ("regret", "smallest_gap")
 
 
 def _as_text(value: object) -> object:
@@ -33,7 +33,7 @@ def export_csv(data: xr.Dataset, path: str | Path, *, last: bool = False) -> Non
     starts = [range(0, data.sizes[dim], step if dim == "seed" else 1) for dim in dims[:-2]]
     labels = [name for name in data.coords if name not in dims[-3:]]
     columns = [*labels, *dims[-3:], *data.data_vars]
-    counts = dict.fromkeys((name for name in data.data_vars if name not in _REAL), "Int64")
+    counts = dict.fromkeys((name for name in data.data_vars if name not in REAL), "Int64")
 
     with replacing(Path(path)) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         for number, corner in enumerate(itertools.product(*starts)):

@@ -4,10 +4,15 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+import jax
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
+from ucljax.envs import inspection
+from ucljax.envs.inputs import note
+from ucljax.sweeps.cells import Cell
 from ucljax.sweeps.runner import Job
+from ucljax.sweeps.sources import RANDOM_FAMILIES
 
 LONG_SECONDS = 180.0
 _LINE_SECONDS = 10.0
@@ -56,9 +61,28 @@ def _meter(console: Console) -> Iterator[Callable[[float], None]]:
     yield line
 
 
+def _introduce(cells: list[Cell], console: Console) -> None:
+    """Show what the agent is given and warn of traps, for models that are not random built-ins."""
+    family = cells[0].family
+    if family.name in RANDOM_FAMILIES:
+        return
+    distinct = {
+        repr([cell.options.get(name) for name in family.parameters]): cell for cell in cells
+    }
+    for cell in distinct.values():
+        with jax.enable_x64(True):
+            mdp = cell.first_model()
+            console.print(
+                "Model: " + ", ".join(f"{k}={v:.8g}" for k, v in inspection.sizes(mdp).items())
+            )
+            if traps := inspection.traps(mdp):
+                note(inspection.trap_notice(traps))
+
+
 def run_with_progress(job: Job, *, shown: bool = True) -> None:
     """Compile, run, and leave the store's netCDF file up to date, after an interrupt too."""
     console = Console(stderr=True, quiet=not shown, markup=False, highlight=False, soft_wrap=True)
+    _introduce(job.cells, console)
     try:
         if job.pending:
             runs = sum(len(chunk.seeds) for chunk in job.pending)

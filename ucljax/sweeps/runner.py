@@ -198,15 +198,15 @@ class Job:
 
         def watch(reached: np.ndarray) -> bool:
             marks.append((time.perf_counter(), effort(trial, reached)))
-            return marks[-1][0] - marks[0][0] < _PROBE_SECONDS or marks[-1][1] == 0
+            return marks[-1][0] - marks[0][0] < _PROBE_SECONDS or marks[-1][1] < effort(trial, 10)
 
         total = self.pool.play(0, trial, Part(), watch, False).seconds
         # The last stretch shows the pace best: the first ones are mostly the cost of a call.
         ended, done = marks[-1]
-        began, before = next(
-            ((t, e) for t, e in reversed(marks) if e <= done / 2), (ended - total, 0.0)
-        )
-        pace = (ended - began) / (done - before)
+        earlier = ((when, share) for when, share in reversed(marks) if share < done / 2)
+        began, before = next(earlier, (ended - total, 0.0))
+        # A first plan that outlasts the trial is counted as one round.
+        pace = (ended - began) / (done - before or effort(trial, 1))
         return pace / len(trial.seeds) + max(0.0, total - pace * done) / chunk.width
 
     def _cost(self, chunk: Chunk) -> float:

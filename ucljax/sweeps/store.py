@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import io
 import json
 import os
 import zipfile
@@ -117,8 +118,14 @@ class Store:
 
     def write_manifest(self, manifest: Manifest) -> None:
         """Replace the manifest. Hold the lock "manifest"."""
+        if (self.folder / DATASET).exists() and not (self.folder / "parts").exists():
+            raise ValueError(
+                f"{self.folder} has lost its parts folder, so {DATASET} is the only copy of its "
+                "results and is left alone; choose another folder"
+            )
         with replacing(self.folder / MANIFEST) as scratch:
             scratch.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+        (self.folder / "parts").mkdir(exist_ok=True)
 
     def part_path(self, cell: str, seeds: range) -> Path:
         """Where a chunk's part is kept."""
@@ -131,23 +138,27 @@ class Store:
             contextlib.suppress(FileNotFoundError, *_DAMAGE),
             path.open("rb") as file,
             _seeking_safely(),
-            np.load(file, allow_pickle=False) as arrays,
+            zipfile.ZipFile(file) as archive,
         ):
-            if str(arrays["identity"]) != f"{cell}/{path.name}":
-                return part
+
+            def read(name: str) -> np.ndarray:
+                # Only a member that is read to its end has its checksum tested.
+                return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
 
             def group(prefix: str) -> Arrays:
-                names = [name for name in arrays.files if name.startswith(prefix)]
-                return {name.removeprefix(prefix): arrays[name] for name in names}
+                return {n.removeprefix(prefix): read(n) for n in names if n.startswith(prefix)}
 
-            totals = {name: arrays[f"run.{name}"] for name in arrays["totals"]}
+            identity, *names = read("contents").tolist()
+            if identity != f"{cell}/{path.name}":
+                return part
+            totals = group("run.")
             part.measured = {
                 int(round_): {name: values[:, i] for name, values in totals.items()}
-                for i, round_ in enumerate(arrays["rounds"])
+                for i, round_ in enumerate(read("rounds"))
             }
             if carries:
                 part.carry = group("carry.") or None
-                part.detour, part.detour_end = group("detour.") or None, int(arrays["detour_end"])
+                part.detour, part.detour_end = group("detour.") or None, int(read("detour_end"))
         return part
 
     def write_part(self, cell: str, seeds: range, part: Part) -> None:
@@ -155,14 +166,13 @@ class Store:
         path, rounds = self.part_path(cell, seeds), sorted(part.measured)
         totals = list(part.measured[rounds[0]]) if rounds else []
         arrays: dict[str, Any] = {
-            "identity": f"{cell}/{path.name}",
             "rounds": np.array(rounds, np.int64),
-            "totals": np.array(totals, str),
             "detour_end": part.detour_end,
             **{f"run.{k}": np.stack([part.measured[r][k] for r in rounds], 1) for k in totals},
             **{f"carry.{name}": array for name, array in (part.carry or {}).items()},
             **{f"detour.{name}": array for name, array in (part.detour or {}).items()},
         }
+        arrays["contents"] = [f"{cell}/{path.name}", *arrays]
         path.parent.mkdir(parents=True, exist_ok=True)
         # An .npz, at a faster level of compression than NumPy's own.
         with (

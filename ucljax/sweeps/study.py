@@ -1,9 +1,8 @@
 """The one description of a study, shared by the command line, study files and `sweep`."""
 
-import difflib
 import math
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -11,8 +10,13 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from ucljax.core.names import tidy_keys
+from ucljax.sweeps.variables import VARIABLES
+
 MAX_CELLS = 10_000
 MAX_RUNS = 10**7
+
+RESERVED = ("seed", "round", "level", "pad_to", *VARIABLES)
 
 Item = TypeVar("Item")
 Scalar = bool | int | float | str
@@ -31,8 +35,8 @@ def _whole(value: Any) -> int:
 
 def _items(value: Any) -> list[Any]:
     """One value, a list, or text with commas and ranges, as a list."""
-    if isinstance(value, range) and len(value) > MAX_CELLS:
-        raise ValueError(f"a range of {len(value):,} values; the limit is {MAX_CELLS:,}")
+    if isinstance(value, range) and (size := (value.stop - value.start) // value.step) > MAX_CELLS:
+        raise ValueError(f"a range of {size:,} values; the limit is {MAX_CELLS:,}")
     if isinstance(value, str):
         if "," in value:
             return _items([part for part in value.split(",") if part.strip()])
@@ -80,6 +84,12 @@ def _settings(value: Any) -> Any:
     if not all(name and equals for name, equals, _ in pairs):
         raise ValueError("expected NAME=VALUES")
     return {name.strip().replace("-", "_"): values for name, _, values in pairs}
+
+
+def _unreserved(settings: dict[str, Any]) -> dict[str, Any]:
+    for name in settings.keys() & {*Study.model_fields, *RESERVED}:
+        raise ValueError(f"{name!r} is one of ucljax's own names")
+    return settings
 
 
 def _shard(value: Any) -> tuple[int, int]:
@@ -138,14 +148,19 @@ class Axes(pydantic.BaseModel):
     )
     inheritance: Grid[Share] | None = _option("agent", "share that the next level inherits (0.5)")
     leap: Grid[Share] | None = _option("run", "information per epoch; 0 is round by round (0)")
-    set: Annotated[dict[str, Own], BeforeValidator(_settings)] = _option(
-        "agent", "NAME=VALUES for your own agent or family; may be repeated", {}
+    set: Annotated[dict[str, Own], BeforeValidator(_settings), AfterValidator(_unreserved)] = (
+        _option("agent", "NAME=VALUES for your own agent or family; may be repeated", {})
     )
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _tidy_keys(cls, given: Any) -> Any:
-        return tidy_keys(given, cls.model_fields) if isinstance(given, Mapping) else given
+        if not isinstance(given, Mapping):
+            return given
+        tidy = tidy_keys(given, Study.model_fields)
+        for name in tidy.keys() - cls.model_fields.keys():
+            raise ValueError(f"{name!r} applies to the whole study, so it goes above the cells")
+        return tidy
 
     def lists(self) -> dict[str, tuple[Any, ...]]:
         """The values of each option that was given."""
@@ -219,25 +234,7 @@ def _fault(error: Mapping[str, Any]) -> str:
     return f"{prefix}{place[0].replace('_', '-')}: {message}{given}"
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """The choice that a misspelt word most resembles."""
-    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
-
-
-def tidy_keys(given: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
-    """Keys in any letter case and with - or _, under their proper names."""
-    tidy: dict[str, Any] = {}
-    for key, value in given.items():
-        name = key.strip().lower().replace("-", "_")
-        if name not in known:
-            raise ValueError(f"unknown option {key!r}; did you mean {nearest(name, known)!r}?")
-        if name in tidy:
-            raise ValueError(f"option {name!r} is given twice")
-        tidy[name] = value
-    return tidy
-
-
-def options_of(source: Any, known: Iterable[str]) -> dict[str, Any]:
+def options_of(source: Any, known: Collection[str]) -> dict[str, Any]:
     """The options in a study file, or just the family if `source` is anything else."""
     if not isinstance(source, str | Path) or Path(source).suffix.lower() != ".toml":
         return {"family": source}

@@ -67,7 +67,7 @@ def summarise(job: Job, cell: Cell) -> dict[str, Any] | None:
 
     unconverged, overflow = totals["unconverged_plans"].sum(), totals["overflow"].sum(dtype=float)
     faults = {
-        f"{broken.sum()} seeds met a number that is not finite, so there are no means": broken.any(),
+        f"{broken.sum()} seeds met a NaN or an infinity, so there are no means": broken.any(),
         f"{unconverged} plans did not converge; raise --tol": unconverged,
         f"{overflow:.0f} samples overflowed the stack of levels; raise --levels": overflow,
         f"only {seeds} of {study.seeds} seeds have finished": seeds < study.seeds,

@@ -1,0 +1,44 @@
+"""`ucljax check`."""
+
+import json as jsonlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from ucljax.cli.context import allow_local_modules
+from ucljax.envs.inspection import facts, trap_notice
+from ucljax.sweeps.cells import cells_of
+from ucljax.sweeps.study import Study
+
+
+def command(source: str, json: bool, **options: Any) -> int:
+    """Print the facts of a model; of seed 0's, for a random family."""
+    allow_local_modules(source)
+    with jax.enable_x64(True):
+        found = [
+            facts(cell.first_model())
+            for cell in cells_of(Study.parse({"family": source, **options}))
+        ]
+    for model in found:
+        print(jsonlib.dumps(model) if json else _describe(model))
+    return 0
+
+
+def _describe(model: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        if value is None:
+            return "none found"
+        number = {"float_kind": "{:.6g}".format, "int_kind": str}
+        return np.array2string(
+            np.asarray(value), 78, threshold=100, prefix=" " * 21, formatter=number
+        )  # type: ignore[arg-type]
+
+    lines = [
+        f"{name.replace('_', ' '):21}{text(value)}"
+        for name, value in model.items()
+        if name != "traps"
+    ]
+    return "\n".join(
+        [*lines, trap_notice(model["traps"]) if model["traps"] else "no trap can be reached"]
+    )

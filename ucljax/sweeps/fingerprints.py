@@ -1,0 +1,87 @@
+"""Digests of a user's own functions, so that a store notices when one has changed."""
+
+import functools
+import hashlib
+import inspect
+import re
+import sysconfig
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+import joblib
+
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), Path(__file__).parents[1])
+
+
+def fingerprint(function: Any) -> str:
+    """A digest of a function's source, and of the user's code and values that it refers to."""
+    root = getattr(function, "func", function)
+    ingredients = _Reader(str(getattr(root, "__module__", "")).partition(".")[0]).read(function)
+    return hashlib.sha256(repr(ingredients).encode()).hexdigest()[:16]
+
+
+class _Reader:
+    def __init__(self, package: str) -> None:
+        self.package = package  # the user's own, even where it is installed
+        self.seen: dict[int, Any] = {}
+
+    def is_library(self, value: Any) -> bool:
+        module = inspect.getmodule(value)
+        if module is None or module.__name__.partition(".")[0] in ("__main__", self.package):
+            return False
+        file = getattr(module, "__file__", None)
+        return file is None or any(Path(file).is_relative_to(root) for root in _LIBRARIES)
+
+    def read(self, value: Any) -> Any:
+        if value is None or isinstance(value, str | bytes | int | float):
+            return value
+        if id(value) in self.seen:
+            return "seen"
+        self.seen[id(value)] = value
+        if isinstance(value, dict):
+            return [(self.read(key), self.read(part)) for key, part in value.items()]
+        if isinstance(value, set | frozenset):
+            return sorted(repr(self.read(part)) for part in value)
+        if isinstance(value, list | tuple):
+            return [self.read(part) for part in value]
+        if isinstance(value, functools.partial):
+            return self.read([value.func, value.args, value.keywords])
+        if inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value):
+            return value.__name__ if self.is_library(value) else self.read_code(value)
+        holders = ("__wrapped__", "__func__", "__self__", "fget", "func")
+        if inner := [getattr(value, name) for name in holders if hasattr(value, name)]:
+            return self.read(inner)
+        if not self.is_library(type(value)):
+            return self.read([type(value), getattr(value, "__dict__", {})])
+        if hasattr(value, "__array__") and "key" not in str(getattr(value, "dtype", "")):
+            return joblib.hash(value.__array__())
+        return re.sub(r" at 0x\w+", "", repr(value), flags=re.IGNORECASE)
+
+    def read_code(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            names = sorted(_names(value.__code__) & value.__globals__.keys())
+            closure = [cell.cell_contents for cell in value.__closure__ or ()]
+            referred = [value.__globals__[name] for name in names]
+            return _text(value), self.read(
+                [referred, closure, value.__defaults__, value.__kwdefaults__]
+            )
+        members = vars(value).items()
+        kept = {k: v for k, v in members if not k.startswith("__") or k in ("__call__", "__init__")}
+        return self.read([getattr(value, "__bases__", ()), kept])
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(c) for c in code.co_consts if inspect.iscode(c)))
+
+
+def _text(function: FunctionType) -> Any:
+    try:
+        return inspect.getsource(function)
+    except OSError:  # typed at a prompt, or generated
+        return _compiled(function.__code__)
+
+
+def _compiled(code: CodeType) -> Any:
+    constants = [_compiled(c) if inspect.iscode(c) else c for c in code.co_consts]
+    return code.co_code, code.co_names, constants
