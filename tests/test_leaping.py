@@ -1,0 +1,61 @@
+"""Leaping runs against round-by-round ones."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ucljax
+from tests.helpers import batch
+from ucljax.envs import hard, mixture
+from ucljax.simulation.ladder import checkpoints
+
+FAMILIES = {"mixture": lambda key: mixture(key, 4, 3, 4), "hard": lambda key: hard(key, d=3)}
+
+
+def test_a_tiny_leap_is_the_round_by_round_run():
+    options = {"family": FAMILIES["mixture"], "agent": ucljax.upac_uclk(0.1), "seeds": 128}
+    exact = batch(**options, rounds=30_000, epsilons=[0.1])
+    leaping = batch(**options, rounds=30_000, epsilons=[0.1], leap=1e-12)
+    assert_array_equal(leaping.mistakes, exact.mistakes)
+    assert_allclose(leaping.regret, exact.regret, rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("scale", [0.1, 1.0])
+def test_bias_is_within_its_bound(name, scale):
+    def totals(leap):
+        agent = ucljax.upac_uclk(scale)
+        run = batch(FAMILIES[name], agent, 128, rounds=30_000, epsilons=[0.1], leap=leap)
+        assert (run.leap == leap).all()
+        assert leap == 0 or run.plans[:, -1].mean() < 25_000
+        return np.column_stack([run.mistakes[:, -1], run.regret[:, -1]])
+
+    exact = totals(0.0)
+    for leap, bound in [(0.05, 0.05), (0.02, 0.02)]:
+        excess = totals(leap) - exact
+        error = excess.std(axis=0) / np.sqrt(len(excess))
+        assert np.all(np.abs(excess.mean(axis=0)) <= bound * exact.mean(axis=0) + 3 * error)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_ten_to_the_14_rounds_stay_exact_and_covered(name):
+    run = batch(FAMILIES[name], ucljax.upac_uclk(), 8, rounds=10**14, epsilons=[0.01], leap=0.05)
+    assert (run.rounds == checkpoints(10**14)).all()
+    assert run.ok.all()
+    assert run.covered.all()
+    assert run.mistakes.dtype == np.int64
+    if name == "mixture":  # every round teaches something there
+        assert_array_equal(run.level_samples.sum(axis=2), run.rounds)
+    # A log det that is finite, as `ok` requires, means that Σ is definite.
+    assert run.plans[:, -1].max() < 30_000
+
+
+@pytest.mark.parametrize(
+    ("separation", "expected"), [(0.05, 1.58e5), (0.005, 1.48e7), (0.0005, 1.33e9)]
+)
+def test_the_envelope_of_an_independent_prototype(separation, expected):
+    def family(key):
+        return hard(key, 3, separation)
+
+    run = batch(family, ucljax.upac_uclk(), 128, rounds=10**12, epsilons=[0.01], leap=0.05)
+    assert_allclose(run.suboptimal[:, -1].mean(), expected, rtol=0.05)

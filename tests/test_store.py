@@ -1,0 +1,268 @@
+"""Stores that are opened, extended, interrupted and damaged."""
+
+import csv
+import errno
+import functools
+import json
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+
+import ucljax
+from tests.helpers import output_of, python, refusal, run_json
+from ucljax.cli.main import main
+from ucljax.sweeps import runner
+from ucljax.sweeps.store import Store
+
+sweep = functools.partial(ucljax.sweep, "hard", d=3, seeds=8, rounds=1000, progress=False)
+HARD = ("hard", "--d", 3, "--seeds", 8, "--rounds", 1000)
+SAMPLE = Path(__file__).parent / "data" / "format-1"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "results"
+
+
+@pytest.fixture
+def played(monkeypatch):
+    """The rounds that each stored slice played."""
+    rounds, write = [], runner.Job.run
+
+    def counted(job, *arguments):
+        write(job, *arguments)
+        rounds.append(sum(timing.rounds for timing in job.timings.values()))
+
+    monkeypatch.setattr(runner.Job, "run", counted)
+    return rounds
+
+
+def parts(out):
+    return sorted(out.glob("parts/*/*.npz"))
+
+
+def contents(out):
+    return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+
+def test_xarray_opens_it_alone(out):
+    data = sweep(out=out, gamma=[0.8, 0.9], centred=True)
+    with xr.open_dataset(out / "results.nc") as alone:
+        xr.testing.assert_identical(alone, data)
+    xr.testing.assert_identical(ucljax.load(out / "results.nc"), data)
+    xr.testing.assert_equal(data, sweep(gamma=[0.8, 0.9]))
+    assert (data.attrs["format_version"], data.attrs["device"]) == (1, "cpu")
+    assert data.attrs["ucljax_version"] == ucljax.__version__
+    assert json.loads(data.attrs["study"])["settings"]["family"] == "hard"
+
+
+@pytest.mark.parametrize("without", ["nothing", "results.nc", "parts"])
+def test_the_stored_sample_opens_whole(out, without):
+    shutil.copytree(SAMPLE, out, ignore=shutil.ignore_patterns(without))
+    data = ucljax.load(out)
+    assert dict(data.sizes) == {"gamma": 2, "seed": 2, "round": 15, "epsilon": 2, "level": 40}
+    with xr.open_dataset(SAMPLE / "results.nc") as stored:
+        xr.testing.assert_equal(data, stored)
+    assert data["mistakes"].isel(round=-1, epsilon=0).values.tolist() == [[24, 30], [100, 83]]
+
+
+def test_the_stored_sample_extends_like_a_new_run(out):
+    shutil.copytree(SAMPLE, out)
+    options = {"gamma": [0.8, 0.9], "seeds": 2, "epsilon": [0.1, 1], "radius_scale": 0.1}
+    xr.testing.assert_allclose(sweep(out=out, **options), sweep(**options))
+
+
+@pytest.mark.parametrize(
+    ("more", "extra_rounds"),
+    [
+        ({}, 0),
+        ({"seeds": 11}, 3000),
+        ({"first_seed": 6}, 6000),
+        ({"gamma": [0.9, 0.8]}, 8000),
+        ({"rounds": 2500}, 12_000),
+        ({"rounds": 100, "seeds": 3}, 0),
+        ({"rounds": 500}, 4000),
+    ],
+    ids=str,
+)
+def test_extending_redoes_nothing_and_loses_nothing(out, played, more, extra_rounds):
+    before = sweep(out=out)
+    extended = sweep(out=out, **more)
+    assert sum(played) == 8000 + extra_rounds
+    xr.testing.assert_equal(extended, sweep(**more))
+    xr.testing.assert_equal(sweep(out=out), before)
+
+
+@pytest.mark.parametrize("leap", [0, 0.05])
+@pytest.mark.parametrize("carries", [True, False])
+def test_lengthening_from_off_the_ladder_is_exact(out, leap, carries):
+    options = {"leap": leap, "radius_scale": 0.01}
+    sweep(out=out, rounds=20_000, carries=carries, **options)
+    assert any("carry.round" in np.load(path) for path in parts(out)) == carries
+    sweep(out=out, rounds=50_000, **options)
+    xr.testing.assert_equal(ucljax.load(out), sweep(rounds=50_000, **options))
+
+
+@pytest.mark.parametrize("leap", [0, 0.05])
+def test_storing_after_every_call_changes_nothing(out, monkeypatch, leap):
+    options = {"leap": leap, "radius_scale": 0.01, "seeds": 1, "rounds": 20_000}
+    expected = sweep(**options)
+    monkeypatch.setattr(runner, "SLICE_SECONDS", 0)
+    xr.testing.assert_equal(sweep(out=out, **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--epsilon 0.5", "epsilon"),
+        ("--dtype float32", "dtype"),
+        ("--tol 1e-6", "tol"),
+        ("--instance 1", "instance"),
+    ],
+)
+def test_conflicts_are_named_and_change_nothing(out, capsys, options, cause):
+    sweep(out=out)
+    before = contents(out)
+    assert cause in refusal(capsys, "run", *HARD, "--out", out, *options.split())
+    assert "family" in refusal(capsys, "run", "mixture", "--out", out)
+    assert contents(out) == before
+
+
+def test_other_files_are_never_overwritten(out, capsys):
+    out.mkdir()
+    (out / "results.nc").write_text("mine")
+    assert "left alone" in refusal(capsys, "run", *HARD, "--out", out)
+    assert "is a file" in refusal(capsys, "run", *HARD, "--out", out / "results.nc")
+    assert contents(out) == {out / "results.nc": b"mine"}
+
+
+def test_a_dataset_without_its_parts_is_never_overwritten(out, capsys):
+    sweep(out=out)
+    shutil.rmtree(out / "parts")
+    before = contents(out)
+    assert "only copy" in refusal(capsys, "run", *HARD, "--gamma", 0.5, "--out", out)
+    assert contents(out) == before
+
+
+def test_a_newer_format_is_refused(out):
+    shutil.copytree(SAMPLE, out)
+    (out / "ucljax-store.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="upgrade"):
+        ucljax.load(out)
+
+
+def test_damaged_files_are_found_and_redone(out, played):
+    expected, paths = sweep(out=out), parts(out)
+    paths[0].write_bytes(b"")
+    paths[1].write_bytes(paths[1].read_bytes()[:-50])
+    paths[2].write_bytes(paths[3].read_bytes())
+    data = paths[4].read_bytes()
+    spot = data.index(b"run.mistakes") + 90
+    paths[4].write_bytes(data[:spot] + bytes([data[spot] ^ 255]) + data[spot + 1 :])
+    (out / "ucljax-store.json").write_text("{")
+    xr.testing.assert_equal(sweep(out=out), expected)
+    assert played == [8000, 4000]
+    (out / "results.nc").write_bytes(b"junk")
+    xr.testing.assert_equal(ucljax.load(out), expected)
+
+
+def test_no_flipped_byte_is_read_as_a_result(out):
+    sweep(out=out, seeds=1, rounds=2)
+    store, (path,) = Store(out), parts(out)
+    whole, data = store.read_part(path.parent.name, range(1), carries=True), path.read_bytes()
+    for spot in range(0, len(data), 37):
+        path.write_bytes(data[:spot] + bytes([data[spot] ^ 255]) + data[spot + 1 :])
+        part = store.read_part(path.parent.name, range(1), carries=True)
+        np.testing.assert_equal(part.measured or whole.measured, whole.measured)
+        np.testing.assert_equal(part.carry or whole.carry, whole.carry)
+
+
+def test_shards_are_disjoint_and_missing_runs_are_not_zeros(out, capsys, played):
+    (line,) = run_json(capsys, *HARD, "--out", out, "--shard", "1/3")
+    partial = ucljax.load(out)["mistakes"].isel(round=-1)
+    assert partial.notnull().all("epsilon").values.tolist() == [s % 3 == 1 for s in range(8)]
+    assert line["finished_seeds"] == 3
+    assert_allclose(line["mean_mistakes"], partial.mean("seed"))
+    for shard in ("2/3", "3/3"):
+        run_json(capsys, *HARD, "--out", out, "--shard", shard)
+    assert sum(played) == 8000
+    xr.testing.assert_equal(ucljax.load(out), sweep())
+
+
+def test_a_full_disk_loses_nothing(out, capsys, monkeypatch):
+    before = sweep(out=out)
+
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "save", full)
+        assert main(["run", *map(str, HARD), "--rounds", "2000", "--out", str(out)]) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert not list(out.rglob("*.partial"))
+    kept = ucljax.load(out).sel(round=before["round"])
+    xr.testing.assert_equal(kept["mistakes"], before["mistakes"])
+    xr.testing.assert_equal(sweep(out=out, rounds=2000), sweep(rounds=2000))
+
+
+LONG = {"seeds": 2, "rounds": 4_000_000}
+
+
+@functools.cache
+def uninterrupted():
+    return sweep(**LONG)
+
+
+def start_long(out):
+    script = "import sys; from ucljax.cli.main import main; from ucljax.sweeps import runner\n"
+    script += "runner.SLICE_SECONDS = 0.2; sys.exit(main())"
+    return python(
+        "-c", script, "run", "hard", "--d", 3, "--seeds", 2, "--rounds", "4e6", "--out", out
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_run_stopped_midway_goes_on_exactly(out, played, number):
+    process = start_long(out)
+    while not parts(out) and process.poll() is None:
+        time.sleep(0.01)
+    process.send_signal(number)
+    assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == (-9 if number == signal.SIGKILL else 128 + number)
+
+    regret = ucljax.load(out)["regret"]
+    assert regret[:, 0].notnull().any()
+    assert regret[:, -1].isnull().all()
+    resumed = sweep(out=out, **LONG)
+    assert 0 < played[0] < 8_000_000
+    xr.testing.assert_equal(resumed, uninterrupted())
+
+
+def test_the_same_command_twice_at_once(out):
+    for process in [start_long(out), start_long(out)]:
+        assert "regret" in output_of(process)
+    xr.testing.assert_equal(ucljax.load(out), uninterrupted())
+
+
+def labelled(label="plain"):
+    return ucljax.upac_uclk()
+
+
+def test_csv_is_tidy_and_keeps_text_as_text(out, tmp_path):
+    sweep(out=out, agent=labelled, set={"label": ["=1+1"]}, epsilon=[0.1, 1], rounds=3)
+    sweep(out=out, agent=labelled, set={"label": ["b"]}, epsilon=[0.1, 1], rounds=3, seeds=2)
+    assert main(["export", str(out), str(tmp_path / "all.csv")]) == 0
+    with (tmp_path / "all.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == (8 + 2) * 3 * 2
+    assert {row["label"] for row in rows} == {"'=1+1", "b"}
+    row = rows[-2]
+    run = ucljax.load(out).sel(label="b", seed=1, round=3, epsilon=0.1)
+    assert (row["family"], row["seed"], row["round"], row["epsilon"]) == ("hard", "1", "3", "0.1")
+    assert (int(row["mistakes"]), float(row["regret"])) == (run["mistakes"], run["regret"])
