@@ -138,7 +138,7 @@ used, step = set(), chunks._step
 def spy(*arguments):
     result = step(*arguments)
     if arguments[2].max() == 1000:
-        used.update(result[0].round.devices())
+        used.update(result.round.devices())
     return result
 chunks._step = spy
 main(["run", *{arguments}, "--json"])

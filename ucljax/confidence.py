@@ -96,7 +96,7 @@ def assign_level(
 
 def _sums_before(rows: Float[Array, "m n"], weights: Float[Array, " n"]) -> Float[Array, "m n"]:
     """Σ_{k<j} rows[i,k]·weights[k] for each i and j."""
-    if len(weights) > 4 * UNROLL_LIMIT:
+    if len(weights) > UNROLL_LIMIT:
         return jnp.pad(jnp.cumsum(rows * weights[None], axis=1)[:, :-1], [(0, 0), (1, 0)])
     earlier = np.triu(np.ones((len(weights),) * 2, weights.dtype), 1)
     return contract(rows.T[:, :, None], stored(weights[:, None] * earlier)[:, None])

@@ -29,10 +29,10 @@ def _describe(model: dict[str, Any]) -> str:
     def text(value: Any) -> str:
         if value is None:
             return "none found"
-        number = {"float_kind": "{:.6g}".format, "int_kind": str}
+        number: Any = {"float_kind": "{:.6g}".format, "int_kind": str}
         return np.array2string(
             np.asarray(value), 78, threshold=100, prefix=" " * 21, formatter=number
-        )  # type: ignore[arg-type]
+        )
 
     lines = [
         f"{name.replace('_', ' '):21}{text(value)}"

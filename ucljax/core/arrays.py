@@ -50,9 +50,13 @@ def least(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
 
 def contract(a: Shaped[Array, "k ..."], b: Shaped[Array, "k ..."]) -> Shaped[Array, "..."]:
     """Σ_k a[k]·b[k], where a[k] and b[k] have one rank and broadcast."""
-    if len(a) > UNROLL_LIMIT:
-        return jnp.einsum("k...,k...->...", a, b, precision=lax.Precision.HIGHEST)
-    return functools.reduce(operator.add, map(lax.mul, jnp.unstack(a), jnp.unstack(b)))
+    if len(a) <= UNROLL_LIMIT:
+        return functools.reduce(operator.add, map(lax.mul, jnp.unstack(a), jnp.unstack(b)))
+    vector, table = sorted((a, b), key=jnp.size)
+    if vector.size == len(vector):  # einsum would transpose the table first
+        flat = jnp.matmul(vector.ravel(), table.reshape(len(table), -1), precision="highest")
+        return flat.reshape(table.shape[1:])
+    return jnp.einsum("k...,k...->...", a, b, precision="highest")
 
 
 def stored(value: Array) -> Array:

@@ -1,6 +1,6 @@
 """Models and tasks from a user's arrays. These check and centre on the host, outside `jit`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,12 @@ from ucljax.envs.inputs import Layout
 from ucljax.mdp.model import MDP, checked_gamma, linear_task, pairs_last, tabular_task
 from ucljax.mdp.task import Task
 
-Tree = TypeVar("Tree")
 
-
-def _on_device(tree: Tree, dtype: DTypeLike) -> Tree:
+def _on_device(tree: Any, dtype: DTypeLike) -> Any:
     def convert(leaf: Any) -> Any:
         return jnp.asarray(leaf, dtype if leaf.dtype.kind == "f" else None)
 
-    converted: Tree = jax.tree.map(convert, tree)
-    return converted
+    return jax.tree.map(convert, tree)
 
 
 def _read_features(

@@ -53,8 +53,8 @@ def first_plan(task: Task, tol: ArrayLike, centred: bool = True) -> Plan:
     """The planner before round one."""
     coordinates = task.centred if centred else task.raw
     tol, pairs = jnp.asarray(tol, task.dtype), task.rewards.size
-    # Four times what a γ-contraction needs.
-    max_sweeps = 4 * task.horizon * jnp.log(jnp.maximum(task.horizon / tol, 2)) + 8
+    # The carried bound can crawl: plans on large grids took several times what a contraction needs.
+    max_sweeps = 50 * task.horizon * jnp.log(jnp.maximum(task.horizon / tol, 2)) + 8
     return Plan(
         value=jnp.full(task.states, 0 if centred else task.horizon, task.dtype),
         q=task.rewards.T,

@@ -1,6 +1,8 @@
 """Playing one chunk of seeds for a slice of time. Threads and Ray workers both call `play`."""
 
 import dataclasses
+import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +22,7 @@ from ucljax.sweeps.cells import Cell, seed_keys
 Arrays = dict[str, np.ndarray]
 
 _CALL_SECONDS = 0.25  # short enough for Ctrl-C and the progress bar
+_LONGEST_CALL_SECONDS = 10.0
 _NOT_STORED = ("rounds", "epsilons", "leap")
 
 
@@ -66,23 +69,37 @@ def start_arguments(cell: Cell) -> tuple[Agent[Any], np.ndarray, float | None]:
 _start_batch = jax.jit(start_batch)
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnames="progress")
 def _step(
-    setup: Setup, progress: Progress, until: Integer[Array, " N"], max_sweeps: int, rung: bool
-) -> tuple[Progress, Run]:
-    moved = jax.vmap(advance, (0, 0, None))(Carry(setup, progress), until, max_sweeps)
-    measured, run = jax.vmap(measure)(moved)
-    # Only a rung's test of coverage lasts, or pauses would change the result.
-    lasting = rung & (moved.progress.round == until)
-    covered = jnp.where(lasting, measured.progress.covered, moved.progress.covered)
-    return moved.progress._replace(covered=covered), run
+    setup: Setup, progress: Progress, until: Integer[Array, " N"], max_sweeps: int
+) -> Progress:
+    return jax.vmap(advance, (0, 0, None))(Carry(setup, progress), until, max_sweeps).progress
+
+
+@jax.jit
+def _measure(carry: Carry) -> tuple[Array, Run]:
+    measured, run = jax.vmap(measure)(carry)
+    return measured.progress.covered, run
+
+
+class _Pace:
+    """Sizes calls to be short, yet long enough to dwarf their fixed cost."""
+
+    def __init__(self) -> None:
+        self.sweeps, self._shortest = 1, math.inf
+
+    def note(self, seconds: float, used_up: bool) -> None:
+        self._shortest = min(self._shortest, seconds)
+        room = min(max(_CALL_SECONDS, 8 * self._shortest), _LONGEST_CALL_SECONDS) / seconds
+        if used_up or room < 1:
+            self.sweeps = math.ceil(self.sweeps * min(room, 16))
 
 
 def _pack(carry: Carry, seeds: int) -> Arrays:
     leaves = jax.tree.leaves_with_path(carry.progress)
     arrays = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
     arrays["model"] = carry.setup.solution.value.sum(axis=1)
-    return {name: np.asarray(_raw(leaf))[:seeds] for name, leaf in arrays.items()}
+    return {name: np.array(_raw(leaf))[:seeds] for name, leaf in arrays.items()}
 
 
 def _is_key(leaf: Array) -> bool:
@@ -132,7 +149,7 @@ def play(
     saved = part.detour if on_detour else part.carry
     if saved and saved["round"].max() <= part.missing(chunk.rounds)[0]:
         carry = _unpack(saved, carry)
-    reached = first = np.asarray(carry.progress.round)[:count]
+    reached = first = np.array(carry.progress.round)[:count]
 
     def keep(detour: bool) -> None:
         if detour:
@@ -140,31 +157,26 @@ def play(
         elif part.carry is None or reached.sum() >= part.carry["round"].sum():
             part.carry = _pack(carry, count)
 
-    max_sweeps, going, detour = 1.0, True, False
+    pace, going, detour = _Pace(), True, False
     for checkpoint in (c for c in checkpoints(chunk.rounds) if c >= first.max()):
         rung = is_rung(checkpoint)
         detour = cell.leap > 0 and not rung
         if detour and not on_detour:
             keep(detour=False)
         until = np.where(lanes < count, checkpoint, 0)
-        while going:
+        while going and reached.min() < checkpoint:
             began = time.perf_counter()
-            progress, run = _step(*carry, until, int(max_sweeps), rung)
-            carry, reached = carry._replace(progress=progress), np.asarray(progress.round)[:count]
-            arrived = bool((reached == checkpoint).all())
-            pace = _CALL_SECONDS / (time.perf_counter() - began)
-            if not arrived or pace < 1:
-                max_sweeps = max(1.0, max_sweeps * min(pace, 16))
+            carry = carry._replace(progress=_step(*carry, until, pace.sweeps))
+            reached = np.array(carry.progress.round)[:count]
+            pace.note(time.perf_counter() - began, reached.min() < checkpoint)
             going = carry_on(reached)
-            if arrived:
-                totals = {k: v for k, v in run._asdict().items() if k not in _NOT_STORED}
-                part.measured.setdefault(
-                    checkpoint,
-                    {k: np.asarray(v)[:count] for k, v in totals.items() if v is not None},
-                )
-                break
-        if not going:
+        if reached.min() < checkpoint:
             break
+        covered, run = _measure(carry)
+        totals = {k: v for k, v in run._asdict().items() if k not in _NOT_STORED and v is not None}
+        part.measured.setdefault(checkpoint, {k: np.array(v)[:count] for k, v in totals.items()})
+        if rung:  # a longer run has no other test of coverage
+            carry = carry._replace(progress=carry.progress._replace(covered=covered))
 
     if not part.missing(chunk.rounds) and (detour or not keep_carry):
         part.detour = None

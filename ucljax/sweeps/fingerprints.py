@@ -11,7 +11,8 @@ from typing import Any
 
 import joblib
 
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), Path(__file__).parents[1])
+_LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+_LIBRARIES += [str(Path(__file__).parents[1])]
 
 
 def fingerprint(function: Any) -> str:
