@@ -56,10 +56,10 @@ def overhead(folder):
 
 
 def padding(folder):
-    options = {"seeds": 32, "rounds": 3000, "radius_scale": 0.1}
-    padded = seconds_of(product("mixture", d="2..32", **options))
-    exact = sum(seconds_of(product("mixture", d=d, **options)) for d in range(2, 33))
-    row("`--d 2..32` padded, over each d alone", f"{padded / exact:.2f}")
+    options, sample = {"seeds": 128, "rounds": 2000, "radius_scale": 0.1}, range(2, 33, 5)
+    padded = [c for c in product("mixture", d="2..32", **options) if c["config"]["d"] in sample]
+    ratio = seconds_of(padded) / seconds_of(product("mixture", d=sample, **options))
+    row("every fifth d of `--d 2..32`: time padded over time unpadded", f"{ratio:.2f}")
 
 
 def memory(folder):

@@ -5,10 +5,12 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.testing import assert_allclose
 
 import ucljax
 from tests.reference import Reference
 from ucljax.cli.main import main
+from ucljax.envs import mixture
 
 KEY = jax.random.key(0)
 
@@ -101,3 +103,41 @@ def output_of(process):
     out, err = process.communicate(timeout=300)
     assert process.returncode == 0, err
     return out
+
+
+def small(key=KEY, **options):
+    return mixture(key, states=4, actions=3, d=4, **options)
+
+
+def assert_same_state(agent, mdp, state, reference):
+    """Compare in the space of θ, so that the basis does not matter."""
+    ours, theirs = np.asarray(agent.coordinates(mdp.task).basis), reference.basis
+    sigma = np.asarray(ucljax.covariances(state.levels))[:, 0]
+    assert state.levels.active == reference.active
+    for i in range(min(reference.active + 1, agent.levels)):
+        expected = theirs @ reference.sigma[i] @ theirs.T
+        assert_allclose(ours @ sigma[i] @ ours.T, expected, atol=1e-9 * np.abs(expected).max())
+        estimate = np.asarray(state.levels.estimate)[i, :, 0]
+        assert_allclose(ours @ estimate, theirs @ reference.estimate(i), atol=1e-8)
+        assert_allclose(state.levels.radius[i], reference.radius(i), rtol=1e-9)
+    assert_allclose(state.plan.value, reference.value, atol=1e-8)
+
+
+def follow_reference(mdp, rounds, off_policy=0.0, compare=assert_same_state, **options):
+    agent, task, rng = ucljax.upac_uclk(**options), mdp.task, np.random.default_rng(0)
+    state, kernel = agent.init(KEY, task), transitions_of(mdp).clip(0)
+    reference, s, dormant = reference_for(mdp, state, **options), 0, 0
+    for t in range(rounds):
+        action = int(agent.act(state, task, s))
+        assert action == reference.policy[s]
+        if rng.random() < off_policy:
+            action = rng.integers(kernel.shape[1])
+        reached = rng.choice(len(kernel), p=kernel[s, action])
+        state, info = agent.update(state, task, s, action, reached)
+        assert [info.level] == reference.observe([(s, action, reached)])
+        reference.plan()
+        assert info.sweeps == reference.sweeps
+        if t < 30 or t % 10 == 0:
+            compare(agent, mdp, state, reference)
+        s, dormant = reached, max(dormant, int(state.plan.screen.dormant))
+    return dormant

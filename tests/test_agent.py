@@ -1,5 +1,6 @@
 """The agent against the NumPy version, and its properties."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,47 +8,19 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ucljax
-from tests.helpers import KEY, drive, features_of, keys, reference_for, transitions_of
+from tests.helpers import (
+    KEY,
+    assert_same_state,
+    drive,
+    features_of,
+    follow_reference,
+    keys,
+    reference_for,
+    small,
+    transitions_of,
+)
 from tests.reference import optimal_value
 from ucljax.envs import hard, mixture
-
-
-def small(key=KEY, **options):
-    return mixture(key, states=4, actions=3, d=4, **options)
-
-
-def assert_same_state(agent, mdp, state, reference):
-    """Compare in the space of θ, so that the basis does not matter."""
-    ours, theirs = np.asarray(agent.coordinates(mdp.task).basis), reference.basis
-    sigma = np.asarray(ucljax.covariances(state.levels))[:, 0]
-    assert state.levels.active == reference.active
-    for i in range(min(reference.active + 1, agent.levels)):
-        expected = theirs @ reference.sigma[i] @ theirs.T
-        assert_allclose(ours @ sigma[i] @ ours.T, expected, atol=1e-9 * np.abs(expected).max())
-        estimate = np.asarray(state.levels.estimate)[i, :, 0]
-        assert_allclose(ours @ estimate, theirs @ reference.estimate(i), atol=1e-8)
-        assert_allclose(state.levels.radius[i], reference.radius(i), rtol=1e-9)
-    assert_allclose(state.plan.value, reference.value, atol=1e-8)
-
-
-def follow_reference(mdp, rounds, off_policy=0.0, compare=assert_same_state, **options):
-    agent, task, rng = ucljax.upac_uclk(**options), mdp.task, np.random.default_rng(0)
-    state, kernel = agent.init(KEY, task), transitions_of(mdp).clip(0)
-    reference, s, dormant = reference_for(mdp, state, **options), 0, 0
-    for t in range(rounds):
-        action = int(agent.act(state, task, s))
-        assert action == reference.policy[s]
-        if rng.random() < off_policy:
-            action = rng.integers(kernel.shape[1])
-        reached = rng.choice(len(kernel), p=kernel[s, action])
-        state, info = agent.update(state, task, s, action, reached)
-        assert [info.level] == reference.observe([(s, action, reached)])
-        reference.plan()
-        assert info.sweeps == reference.sweeps
-        if t < 30 or t % 10 == 0:
-            compare(agent, mdp, state, reference)
-        s, dormant = reached, max(dormant, int(state.plan.screen.dormant))
-    return dormant
 
 
 @pytest.mark.parametrize(
@@ -219,6 +192,17 @@ def test_float32_factor_after_a_million_updates():
     error = np.asarray(levels.estimate, float)[0, :, 0] - np.linalg.solve(sigma, x.T @ y)
     assert np.sqrt(error @ sigma @ error) < 0.05, "against noise of 1 per direction"
     assert_allclose(levels.log_det[0], np.linalg.slogdet(sigma)[1], rtol=5e-3)
+
+
+@pytest.mark.parametrize("transition", [(4, 0, 0), (0, 3, 0), (0, 0, -1)])
+def test_a_transition_outside_the_task_is_never_learnt(transition):
+    task, agent = small().task, ucljax.upac_uclk()
+    state = agent.init(KEY, task)
+    with pytest.raises(ValueError, match="must be from 0 to"):
+        agent.update(state, task, *transition)
+    after, info = jax.jit(ucljax.Agent.update)(agent, state, task, *transition)
+    assert not info.ok
+    chex.assert_trees_all_equal(after.levels, state.levels)
 
 
 def test_info_flags_overflow_and_float32_past_its_limit():

@@ -8,9 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
-from tests.helpers import KEY, drive, refusal, run_json
+from tests.helpers import KEY, drive, follow_reference, refusal, run_json
 from tests.reference import optimal_value
-from tests.test_agent import follow_reference
 from ucljax.cli.main import main
 from ucljax.envs import from_features, from_tabular
 from ucljax.envs.inputs import ModelNote

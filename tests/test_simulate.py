@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
 from benchmarks import compiled_loop
-from tests.helpers import KEY, batch, keys, output_of, python, reference_for, transitions_of
+from tests.helpers import KEY, batch, keys, output_of, python, reference_for, small, transitions_of
 from tests.reference import optimal_value, policy_value
 from ucljax.core.arrays import count_up
 from ucljax.core.streams import stream_of, uniform
@@ -18,14 +19,6 @@ from ucljax.envs import mixture
 from ucljax.simulation.ladder import checkpoints
 
 AGENT = ucljax.upac_uclk(0.05)
-
-
-def small(key=KEY, **options):
-    return mixture(key, states=4, actions=3, d=4, **options)
-
-
-def assert_equal_trees(one, other):
-    jax.tree.map(assert_array_equal, one, other)
 
 
 def test_ladder():
@@ -103,7 +96,7 @@ def test_a_tiny_radius_loses_coverage_for_good():
 def test_a_seed_does_not_depend_on_its_batch():
     together = batch(small, AGENT, 64, rounds=300)
     alone = ucljax.simulate(keys(64)[5], small(keys(64, 1)[5]), AGENT, rounds=300)
-    assert_equal_trees(jax.tree.map(lambda leaf: leaf[5], together), alone)
+    chex.assert_trees_all_equal(jax.tree.map(lambda leaf: leaf[5], together), alone)
 
 
 @pytest.mark.parametrize("leap", [0.0, 0.1])
@@ -123,7 +116,7 @@ def test_pausing_changes_nothing():
     carry = ucljax.advance(ucljax.start(KEY, small(), AGENT), 123)
     while carry.progress.round < 500:
         carry = ucljax.advance(carry, 500, max_sweeps=37)
-    assert_equal_trees(carry.progress, whole.progress)
+    chex.assert_trees_all_equal(carry.progress, whole.progress)
 
 
 def test_new_numbers_compile_nothing():

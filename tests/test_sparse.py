@@ -6,9 +6,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
-from tests.helpers import KEY, features_of, transitions_of
+from tests.helpers import KEY, features_of, follow_reference, transitions_of
 from tests.reference import optimal_value, policy_value
-from tests.test_agent import follow_reference
 from ucljax.envs import from_features, gridworld
 from ucljax.mdp.values import DENSE_STATES, policy_gaps, solve
 

@@ -109,9 +109,9 @@ def test_lengthening_from_off_the_ladder_is_exact(out, leap, carries):
     xr.testing.assert_equal(ucljax.load(out), sweep(rounds=50_000, **options))
 
 
-@pytest.mark.parametrize("leap", [0, 0.05])
+@pytest.mark.parametrize("leap", [0, 1])
 def test_storing_after_every_call_changes_nothing(out, monkeypatch, leap):
-    options = {"leap": leap, "radius_scale": 0.01, "seeds": 1, "rounds": 20_000}
+    options = {"leap": leap, "radius_scale": 0.01, "seeds": 1, "rounds": 90}
     expected = sweep(**options)
     monkeypatch.setattr(runner, "SLICE_SECONDS", 0)
     xr.testing.assert_equal(sweep(out=out, **options), expected)

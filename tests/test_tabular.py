@@ -9,9 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
-from tests.helpers import KEY, batch, features_of, refusal, transitions_of
+from tests.helpers import KEY, batch, features_of, follow_reference, refusal, transitions_of
 from tests.reference import optimal_value
-from tests.test_agent import follow_reference
 from ucljax.cli.main import main
 from ucljax.envs import from_features, from_gymnasium, from_tabular, riverswim, sixarms
 from ucljax.envs.inspection import traps

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.core.arrays import take
 from ucljax.core.loops import seed_kernel
+from ucljax.core.precision import checked, is_traced
 from ucljax.mdp.task import Task
 from ucljax.planning.evi import PlanStatus
 
@@ -46,7 +47,7 @@ class Info(NamedTuple):
     level: Integer[Array, ""]  # l_t, or 0 for a sample that taught nothing
     sweeps: Integer[Array, ""]
     converged: Bool[Array, ""]
-    ok: Bool[Array, ""]  # converged, with no NaN, no overflow and enough precision
+    ok: Bool[Array, ""]  # a valid transition, a converged plan, and sound numbers
 
 
 class Agent(abc.ABC, Generic[State]):
@@ -101,13 +102,27 @@ class Agent(abc.ABC, Generic[State]):
 
     def act(self, state: State, task: Task, s: ArrayLike) -> Integer[Array, ""]:
         """The action in state s."""
-        return take(self.policy(state, task), s)
+        return take(self.policy(state, task), _checked_index("s", s, task.states))
 
     def update(
         self, state: State, task: Task, s: ArrayLike, action: ArrayLike, s_next: ArrayLike
     ) -> tuple[State, Info]:
         """Learn from any transition, on the policy or off it, and plan for the next round."""
-        return _update(self, state, task, Transitions.single(s, action, s_next))
+        seen = Transitions.single(
+            _checked_index("s", s, task.states),
+            _checked_index("action", action, task.rewards.shape[1]),
+            _checked_index("s_next", s_next, task.states),
+        )
+        return _update(self, state, task, seen)
+
+
+def _checked_index(name: str, index: ArrayLike, size: int) -> ArrayLike:
+    """XLA would clamp an index that is out of range, so one that is known is refused."""
+    if not is_traced(index):
+        checked(
+            name, index, lambda i: (i >= 0) & (i < size) & (i % 1 == 0), f"from 0 to {size - 1}"
+        )
+    return index
 
 
 def _finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
@@ -128,7 +143,12 @@ def _init(agent: Agent[State], key: PRNGKeyArray, task: Task, accuracy: Array) -
 
 @seed_kernel
 def _update(agent: Agent[Any], state: Any, task: Task, seen: Transitions) -> tuple[Any, Info]:
-    state, level = agent.observe(state, task, seen)
+    states = jnp.concatenate([seen.states, seen.next_states[0]])
+    exists = jnp.all((states >= 0) & (states < task.states))
+    exists &= (seen.actions[0] >= 0) & (seen.actions[0] < task.actions)
+    state, level = agent.observe(
+        state, task, seen._replace(counts=jnp.where(exists, seen.counts, 0))
+    )
     state, status, sweeps = _finish_plan(agent, state, task)
-    ok = status.converged & agent.sound(state, task) & (agent.usage(state).overflow == 0)
+    ok = exists & status.converged & agent.sound(state, task) & (agent.usage(state).overflow == 0)
     return state, Info(level[0], sweeps, status.converged, ok)

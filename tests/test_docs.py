@@ -1,0 +1,29 @@
+"""The examples in the docs run."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import run_json
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["docs/interface.md", "docs/sweeps.md"])
+def test_python_examples(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(page, "python")), {})
+    assert capsys.readouterr().out
+
+
+def test_the_study_file(tmp_path, capsys):
+    (tmp_path / "study.toml").write_text(blocks("docs/sweeps.md", "toml")[0])
+    lines = run_json(capsys, tmp_path / "study.toml", "--seeds", 2)
+    assert [line["config"]["separation"] for line in lines] == [0.05, 0.005, 0.001]
+    assert (tmp_path / "results" / "results.nc").exists()
