@@ -1,7 +1,6 @@
 """Finding θ₀ and N for arbitrary features. It needs a rank, so it runs on the host."""
 
 import numpy as np
-import scipy.linalg
 from jaxtyping import Float
 
 from ucljax.envs.inputs import refuse_any, rounding_slack
@@ -43,5 +42,5 @@ def centre(
 def effective_dimension(centred_features: Float[np.ndarray, "K n P"]) -> int:
     """The number of directions in which the kernel can really vary."""
     rows = np.moveaxis(centred_features, 1, 2).reshape(-1, centred_features.shape[1])
-    singular = scipy.linalg.svdvals(rows)
+    singular = np.linalg.svdvals(rows)
     return int(np.sum(singular > 1e-9 * max(singular[0], 1e-3)))

@@ -21,7 +21,7 @@ _COPIES = 4  # of a carry: the model as drawn, a call's input and output, and it
 _CPU_CHUNK_BYTES = 2**26
 _CPU_WIDTH = 256
 _ACCELERATOR_WIDTH = 2**16
-_CHUNKS_PER_STUDY = 32  # on CPUs, so that cores finish together
+_CHUNKS_PER_WORKER = 8  # on CPUs, so that cores finish together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ def _structure(tree: Any) -> Hashable:
     return structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)
 
 
-def workers() -> list[jax.Device]:
+def worker_devices() -> list[jax.Device]:
     """A device for each worker thread: one per core on a CPU, else one per accelerator."""
     devices = jax.local_devices()
     count = max(len(devices), joblib.cpu_count() if devices[0].platform == "cpu" else 0)
@@ -87,13 +87,15 @@ def _check_fit(cell: Cell, needed: int, remote: bool) -> None:
         )
 
 
-def chunk_width(study: Study, cells: int, footprint: Footprint, accelerated: bool) -> int:
+def chunk_width(
+    study: Study, cells: int, footprint: Footprint, workers: int, accelerated: bool
+) -> int:
     """Seeds per chunk: a power of two, so that few programs are ever compiled."""
     if accelerated:
-        share = -(-study.seeds // len(jax.local_devices()))
+        share = -(-study.seeds // workers)
         limit = min(2 * share - 1, _ACCELERATOR_WIDTH, free_memory() // 2 // footprint.memory)
     else:
-        chunks = max(_CHUNKS_PER_STUDY, 4 * joblib.cpu_count(), 4 * (study.shard or (0, 1))[1])
+        chunks = _CHUNKS_PER_WORKER * workers * (study.shard or (0, 1))[1]
         share = min(study.seeds, study.seeds * cells // chunks)
         limit = min(share, _CPU_WIDTH, _CPU_CHUNK_BYTES // footprint.memory)
     return 1 << max(limit, 1).bit_length() - 1

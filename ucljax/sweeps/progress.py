@@ -8,7 +8,6 @@ import jax
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-from ucljax.envs import inspection
 from ucljax.envs.inputs import note
 from ucljax.sweeps.cells import Cell
 from ucljax.sweeps.runner import Job
@@ -66,6 +65,8 @@ def _introduce(cells: list[Cell], console: Console) -> None:
     family = cells[0].family
     if family.name in RANDOM_FAMILIES:
         return
+    from ucljax.envs import inspection  # SciPy's graphs are slow to import
+
     distinct = {
         repr([cell.options.get(name) for name in family.parameters]): cell for cell in cells
     }

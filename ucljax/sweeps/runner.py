@@ -68,7 +68,7 @@ class LocalPool:
     """The cores or accelerators of this machine."""
 
     def __init__(self) -> None:
-        self.devices = layout.workers()
+        self.devices = layout.worker_devices()
         self.size, self.accelerated = len(self.devices), self.devices[0].platform != "cpu"
         self.environment = layout.environment()
 
@@ -117,7 +117,10 @@ class Job:
             footprints = layout.footprints(self.cells, remote=study.ray is not None)
         names = [cell_name(cell.options) for cell in self.cells]
         self.footprints = dict(zip(names, footprints, strict=True))
-        widths = [layout.chunk_width(study, len(names), f, pool.accelerated) for f in footprints]
+        widths = [
+            layout.chunk_width(study, len(names), f, pool.size, pool.accelerated)
+            for f in footprints
+        ]
         self.manifest = layout.enrol(study, self.cells, widths, store.manifest())
         if not dry:
             with store.lock("manifest"):
