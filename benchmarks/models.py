@@ -36,7 +36,7 @@ def sweep_cost():
 def curves():
     header("`ucljax run`", "seconds", "peak MB", "regret per round, in each decade of rounds")
     for arguments in [
-        "gym:FrozenLake-v1 --seeds 64 --rounds 1e5 --radius-scale 0.02 --leap 0.2",
+        "gym:FrozenLake-v1 --seeds 64 --rounds 1e6 --radius-scale 0.003 --leap 0.5",
         "gridworld --states 1e4 --d 4 --seeds 2 --rounds 1e3 --radius-scale 0.03",
     ]:
         with tempfile.TemporaryDirectory() as out:
