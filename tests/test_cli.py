@@ -122,6 +122,10 @@ def test_bad_input(capsys, arguments, cause):
     assert cause in refusal(capsys, "run", *arguments.split())
 
 
+def test_check_refuses_what_cannot_fit(capsys):
+    assert "memory" in refusal(capsys, "check", "mixture", "--states", "1e5")
+
+
 def test_dry_run_writes_nothing(capsys, tmp_path):
     (outlook,) = run_json(
         capsys, *HARD, "--gamma", "0.8,0.9", "--rounds", "1e9", "--dry-run", "--out", tmp_path / "r"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,9 +12,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
 from tests.helpers import output_of, python, refusal, run_json
+from ucljax.simulation.ladder import checkpoints
+from ucljax.sweeps.chunks import Chunk
 from ucljax.sweeps.fingerprints import fingerprint
 from ucljax.sweeps.runner import open_job
 from ucljax.sweeps.study import Study
+from ucljax.sweeps.timing import Trial
 
 sweep = functools.partial(ucljax.sweep, seeds=8, rounds=100, progress=False)
 
@@ -153,3 +157,15 @@ assert used == set(jax.devices()) and len(used) == 3, used
 def test_faults_reach_python_callers_as_warnings():
     with pytest.warns(UserWarning, match="overflowed"):
         assert not sweep("hard", d=3, levels=2)["ok"][:, -1].any()
+
+
+@pytest.mark.parametrize("call_cost", [0.001, 0.02])
+def test_the_forecast_sees_past_the_fixed_cost_of_a_call(call_cost):
+    now, played = 0.0, 0
+    trial = Trial(Chunk(SimpleNamespace(leap=0), range(100), 100, rounds=10**9), lambda: now)
+    for reached in checkpoints(10**9):  # at 1 µs a round and seed
+        now, played = now + call_cost + 1e-4 * (reached - played), reached
+        if not trial.watch(np.full(100, reached)):
+            break
+    assert now < 2
+    assert 1000 <= trial.seconds_per_seed() < 1500

@@ -64,7 +64,7 @@ def footprints(cells: list[Cell], remote: bool) -> list[Footprint]:
         program = _structure((cell.outline, arguments))
         if program not in known:
             task = cell.outline.task
-            _check_fit(cell, _COPIES * _bytes(cell.outline), remote)
+            check_model_fits(cell, remote)
             batch = jax.tree.map(
                 lambda s: jax.ShapeDtypeStruct((1, *s.shape), s.dtype), cell.outline
             )
@@ -76,6 +76,11 @@ def footprints(cells: list[Cell], remote: bool) -> list[Footprint]:
             _check_fit(cell, known[program].memory, remote)
         found.append(known[program])
     return found
+
+
+def check_model_fits(cell: Cell, remote: bool = False) -> None:
+    """Refuse a cell whose model alone is too large for this machine."""
+    _check_fit(cell, _COPIES * _bytes(cell.outline), remote)
 
 
 def _check_fit(cell: Cell, needed: int, remote: bool) -> None:

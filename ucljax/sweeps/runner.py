@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import math
 import tempfile
 import threading
 import time
@@ -21,9 +20,9 @@ from ucljax.sweeps.cells import cells_of
 from ucljax.sweeps.chunks import Chunk, Part, play
 from ucljax.sweeps.store import Manifest, Store, cell_name
 from ucljax.sweeps.study import Study
+from ucljax.sweeps.timing import Timing, Trial, effort
 
 SLICE_SECONDS = 30.0  # the most work that a killed job loses
-_PROBE_SECONDS = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,33 +77,6 @@ class LocalPool:
         """Play one slice on the worker's device."""
         with jax.default_device(self.devices[worker]):
             return play_slice(chunk, part, watch, keep)
-
-
-def effort(chunk: Chunk, reached: np.ndarray | int) -> float:
-    """The share of a chunk's time that is spent once its seeds have reached these rounds."""
-    if chunk.cell.leap == 0:
-        return float(np.mean(reached)) / chunk.rounds
-    # Epochs last about η·t/30 rounds, and never less than one.
-    knee = 100 / chunk.cell.leap
-    return float(np.mean(np.log1p(reached / knee))) / math.log1p(chunk.rounds / knee)
-
-
-@dataclasses.dataclass
-class Timing:
-    """The work done on one cell by this process."""
-
-    rounds: int = 0
-    compile_seconds: float = 0.0
-    intervals: list[tuple[float, float]] = dataclasses.field(default_factory=list)
-
-    @property
-    def rounds_per_second(self) -> float | None:
-        """Over all seeds and the time in which any of them ran; None if nothing had to run."""
-        seconds, covered = 0.0, -math.inf
-        for began, ended in sorted(self.intervals):
-            seconds += max(0.0, ended - max(began, covered))
-            covered = max(covered, ended)
-        return self.rounds / seconds if self.rounds else None
 
 
 class Job:
@@ -193,24 +165,9 @@ class Job:
             ]
 
     def _probe(self, chunk: Chunk) -> float:
-        """Seconds per seed, from the start of one seed's run (of a whole chunk's, on a GPU)."""
-        trial = (
-            chunk if self.pool.accelerated else dataclasses.replace(chunk, seeds=chunk.seeds[:1])
-        )
-        marks: list[tuple[float, float]] = []
-
-        def watch(reached: np.ndarray) -> bool:
-            marks.append((time.perf_counter(), effort(trial, reached)))
-            return marks[-1][0] - marks[0][0] < _PROBE_SECONDS or marks[-1][1] < effort(trial, 10)
-
-        total = self.pool.play(0, trial, Part(), watch, False).seconds
-        # The last stretch shows the pace best: the first ones are mostly the cost of a call.
-        ended, done = marks[-1]
-        earlier = ((when, share) for when, share in reversed(marks) if share < done / 2)
-        began, before = next(earlier, (ended - total, 0.0))
-        # A first plan that outlasts the trial is counted as one round.
-        pace = (ended - began) / (done - before or effort(trial, 1))
-        return pace / len(trial.seeds) + max(0.0, total - pace * done) / chunk.width
+        trial = Trial(chunk)
+        self.pool.play(0, chunk, Part(), trial.watch, False)
+        return trial.seconds_per_seed()
 
     def _cost(self, chunk: Chunk) -> float:
         return len(chunk.seeds) * self._seconds_per_seed.get(self._program(chunk), 1.0)

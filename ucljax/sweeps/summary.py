@@ -98,7 +98,7 @@ def summarise(job: Job, cell: Cell) -> dict[str, Any] | None:
         "overflowed_samples": int(overflow),
         "broken_seeds": broken.sum(),
         "finished_seeds": seeds,
-        "approximation": f"leaping, eta = {cell.leap:g}" if cell.leap else None,
+        "approximation": f"leap {cell.leap:g}" if cell.leap else None,
         "warnings": [message for message, present in faults.items() if present],
         "rounds_per_second": timing.rounds_per_second,
         "compile_seconds": timing.compile_seconds,

@@ -1,0 +1,63 @@
+"""How long chunks take: forecasts from a short trial, and the measured rate."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from ucljax.sweeps.chunks import Chunk
+
+_SHORTEST_TRIAL, _LONGEST_TRIAL = 0.15, 1.5  # seconds
+
+
+def effort(chunk: Chunk, reached: np.ndarray | int) -> float:
+    """The share of a chunk's time that is spent once its seeds have reached these rounds."""
+    if chunk.cell.leap == 0:
+        return float(np.mean(reached)) / chunk.rounds
+    # Epochs last about η·t/30 rounds, and never less than one.
+    knee = 100 / chunk.cell.leap
+    return float(np.mean(np.log1p(reached / knee))) / math.log1p(chunk.rounds / knee)
+
+
+class Trial:
+    """Watches the start of a chunk, and extrapolates to its end."""
+
+    def __init__(self, chunk: Chunk, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._chunk, self._clock = chunk, clock
+        self._times, self._shares = [clock()], [0.0]
+
+    def watch(self, reached: np.ndarray) -> bool:
+        """Note a call, and say whether to go on: until calls are mostly work, not fixed cost."""
+        self._times.append(self._clock())
+        self._shares.append(effort(self._chunk, reached))
+        elapsed, calls = self._times[-1] - self._times[0], np.diff(self._times)
+        unclear = calls[-1] < 4 * np.median(calls[:9]) and elapsed < _LONGEST_TRIAL
+        return bool(elapsed < _SHORTEST_TRIAL or unclear or np.mean(reached) < 3)
+
+    def seconds_per_seed(self) -> float:
+        """The time so far, plus what is left at the pace of the last half of the work."""
+        times, shares = self._times, self._shares
+        half = max(int(np.searchsorted(shares, shares[-1] / 2)) - 1, 0)
+        # A first plan that outlasts the trial is counted as one round.
+        pace = (times[-1] - times[half]) / (shares[-1] - shares[half] or effort(self._chunk, 1))
+        return (times[-1] - times[0] + pace * (1 - shares[-1])) / len(self._chunk.seeds)
+
+
+@dataclasses.dataclass
+class Timing:
+    """The work done on one cell by this process."""
+
+    rounds: int = 0
+    compile_seconds: float = 0.0
+    intervals: list[tuple[float, float]] = dataclasses.field(default_factory=list)
+
+    @property
+    def rounds_per_second(self) -> float | None:
+        """Over all seeds and the time in which any of them ran; None if nothing had to run."""
+        seconds, covered = 0.0, -math.inf
+        for began, ended in sorted(self.intervals):
+            seconds += max(0.0, ended - max(began, covered))
+            covered = max(covered, ended)
+        return self.rounds / seconds if self.rounds else None
