@@ -83,17 +83,16 @@ def test_sixarms():
     assert_allclose(ucljax.optimal_value(sixarms(0.95)), optimal_value(kernel, rewards, 0.95))
 
 
-def values_by_iteration(env, gamma, restart):
-    """Straight from the table: a terminating move is worth its reward, plus a restart if asked."""
-    value = np.zeros(len(env.P))
-    for _ in range(300):
-        after = env.initial_state_distrib @ value if restart else 0
-        value = np.array([
-            max(sum(p * (r + gamma * (after if end else value[t])) for p, t, r, end in moves)
-                for moves in env.P[s].values())
-            for s in range(len(value))
-        ])  # fmt: skip
-    return value
+def values_from_table(env, gamma, restart):
+    """By linear programming: a terminating move is worth its reward, plus a restart if asked."""
+    states, actions = len(env.P), len(env.P[0])
+    kernel, rewards = np.zeros((states, actions, states)), np.zeros((states, actions))
+    for s, a in np.ndindex(states, actions):
+        for chance, reached, reward, ends in env.P[s][a]:
+            after = restart * env.initial_state_distrib if ends else np.eye(states)[reached]
+            kernel[s, a] += chance * after
+            rewards[s, a] += chance * reward
+    return optimal_value(kernel, rewards, gamma)
 
 
 # Episodes can both end in state 1 and pass through it.
@@ -114,7 +113,7 @@ def test_gymnasium_values(name, episodic):
     mdp = from_gymnasium(env, 0.9, episodic=episodic)
     ends = {"FrozenLake-v1": [5, 7, 11, 12, 15], "CliffWalking-v1": [47], None: []}[name]
     value = np.asarray(ucljax.optimal_value(mdp))
-    expected = values_by_iteration(table, 0.9, episodic == "restart")
+    expected = values_from_table(table, 0.9, episodic == "restart")
     assert_allclose(np.delete(value[: len(expected)], ends), np.delete(expected, ends), atol=1e-8)
     assert traps(mdp) == ([] if episodic == "restart" else ends or [2])
     if episodic == "absorb":
