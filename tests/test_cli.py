@@ -126,6 +126,11 @@ def test_check_refuses_what_cannot_fit(capsys):
     assert "memory" in refusal(capsys, "check", "mixture", "--states", "1e5")
 
 
+def test_a_quoted_switch_in_a_study_file_is_not_ignored(capsys, tmp_path):
+    (tmp_path / "study.toml").write_text('family = "hard"\ndry-run = "true"\n')
+    assert "dry_run must be true or false" in refusal(capsys, "run", tmp_path / "study.toml")
+
+
 def test_dry_run_writes_nothing(capsys, tmp_path):
     (outlook,) = run_json(
         capsys, *HARD, "--gamma", "0.8,0.9", "--rounds", "1e9", "--dry-run", "--out", tmp_path / "r"

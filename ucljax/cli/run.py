@@ -8,13 +8,18 @@ from ucljax.cli.context import allow_local_modules, cache_programs
 from ucljax.sweeps.study import Study, options_of
 
 
+def _flag(options: dict[str, Any], name: str) -> bool:
+    """Take a study file's switch out of its options."""
+    value = options.pop(name, False)
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false without quotes, got {value!r}")
+    return value
+
+
 def command(source: str, json: bool, dry_run: bool, **options: Any) -> int:
     """Run a study and print its summary."""
     given = options_of(source, [*Study.model_fields, "json", "dry_run"]) | options
-    json, dry_run = (
-        given.pop("json", None) is True or json,
-        given.pop("dry_run", None) is True or dry_run,
-    )
+    json, dry_run = _flag(given, "json") or json, _flag(given, "dry_run") or dry_run
     study = Study.parse(given)
     allow_local_modules(source)
     cache_programs()
