@@ -8,7 +8,7 @@ from scipy.sparse import csgraph
 
 from ucljax.envs.centring import effective_dimension
 from ucljax.mdp.model import MDP
-from ucljax.mdp.values import optimal_value, solve
+from ucljax.mdp.values import solve
 
 
 def traps(mdp: MDP) -> list[int]:
@@ -53,13 +53,15 @@ def facts(mdp: MDP) -> dict[str, Any]:
     """Sizes, exact values and traps, in the user's reward units."""
     task = mdp.task
     rewards = np.asarray(task.rewards) * float(task.units.scale) + float(task.units.shift)
-    smallest = float(task.units.scale * solve(mdp).smallest_gap)
+    solution = solve(mdp)
+    values = np.asarray(task.in_user_units(solution.value))
+    smallest = float(task.units.scale * solution.smallest_gap)
     return sizes(mdp) | {
         "effective_dimension": len(task.blocks)
         * effective_dimension(np.asarray(task.centred.features)),
         "reward_range": [rewards.min(), rewards.max()],
-        "start_value": float(np.asarray(mdp.start) @ np.asarray(optimal_value(mdp))),
-        "optimal_values": np.asarray(optimal_value(mdp)).tolist(),
+        "start_value": float(np.asarray(mdp.start) @ values),
+        "optimal_values": values.tolist(),
         "smallest_gap": smallest if np.isfinite(smallest) else None,
         "traps": traps(mdp),
     }

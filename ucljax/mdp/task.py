@@ -70,6 +70,10 @@ class Task(NamedTuple):
         """Which actions are real."""
         return jnp.arange(self.rewards.shape[-1], dtype=self.actions.dtype) < self.actions
 
+    def in_user_units(self, value: Float[Array, " S"]) -> Float[Array, " S"]:
+        """A discounted value of the agent's rewards, as one of the user's."""
+        return self.units.scale * value + self.units.shift * self.horizon
+
     def pair(self, state: ArrayLike, action: ArrayLike) -> Integer[Array, "..."]:
         """The index of (s, a) on the pair axis."""
         return jnp.asarray(action, jnp.int32) * self.states + jnp.asarray(state, jnp.int32)

@@ -175,5 +175,4 @@ def _smallest_gap(
 
 def optimal_value(mdp: MDP) -> Float[Array, " S"]:
     """V*, the optimal discounted value of each state, in the user's reward units."""
-    units = mdp.task.units
-    return units.scale * solve(mdp).value + units.shift * mdp.task.horizon
+    return mdp.task.in_user_units(solve(mdp).value)

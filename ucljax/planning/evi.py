@@ -132,4 +132,4 @@ def greedy(q: Float[Array, "A S"], priority: Integer[Array, " A"]) -> Integer[Ar
 def optimistic_value(task: Task, plan: Plan) -> Float[Array, " S"]:
     """V + H·max(TV − V) of a finished plan: at least V* whenever the sets cover θ*."""
     value = plan.value + task.horizon * jnp.max(plan.q.max(axis=0) - plan.value)
-    return task.units.scale * value + task.units.shift * task.horizon
+    return task.in_user_units(value)
