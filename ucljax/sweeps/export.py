@@ -12,7 +12,7 @@ from ucljax.sweeps.variables import REAL
 _ROWS_AT_ONCE = 2**18
 
 
-def _as_text(value: object) -> object:
+def as_text(value: object) -> object:
     """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
@@ -41,8 +41,8 @@ def export_csv(data: xr.Dataset, path: str | Path, *, last: bool = False) -> Non
                 dim: slice(i, i + r.step) for dim, i, r in zip(dims, corner, starts, strict=False)
             }
             rows = data.isel(window).to_dataframe(dims).reset_index().dropna(subset="plans")
-            rows = rows[columns].astype(counts).rename(columns=_as_text)
+            rows = rows[columns].astype(counts).rename(columns=as_text)
             for label in labels:
                 if data[label].dtype.kind in "OUT":
-                    rows[_as_text(label)] = rows[_as_text(label)].map(_as_text)
+                    rows[as_text(label)] = rows[as_text(label)].map(as_text)
             rows.to_csv(file, index=False, header=number == 0)

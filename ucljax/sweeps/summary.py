@@ -10,15 +10,11 @@ from ucljax.sweeps import layout
 from ucljax.sweeps.cells import Cell
 from ucljax.sweeps.chunks import Arrays
 from ucljax.sweeps.runner import Job
+from ucljax.sweeps.settling import settled
 from ucljax.sweeps.store import cell_name
 
-_SETTLED_GROWTH = 0.01
+_UNDECIDED_SHARE = 0.25
 _COUNTS = ("mistakes", "suboptimal")
-
-
-def settled(final: np.ndarray, decade_before: np.ndarray) -> np.ndarray:
-    """Whether the last decade of rounds added under 1% to a mean count."""
-    return (final == decade_before) | (final < (1 + _SETTLED_GROWTH) * decade_before)
 
 
 def _finished(job: Job, cell: Cell) -> Arrays:
@@ -72,6 +68,18 @@ def summarise(job: Job, cell: Cell) -> dict[str, Any] | None:
         f"{overflow:.0f} samples overflowed the stack of levels; raise --levels": overflow,
         f"only {seeds} of {study.seeds} seeds have finished": seeds < study.seeds,
     }
+    rollout, approximations = {}, [f"leap {cell.leap:g}"] if cell.leap else []
+    if cell.rollout:
+        names = ("mistakes_low", "mistakes_high", "policy_mistakes", "policy_regret")
+        rollout = {f"mean_{name}": mean(name) for name in names}
+        approximations.append(f"rollout of {cell.rollout.forks} forks")
+        undecided = mean("mistakes_high") - mean("mistakes_low")
+        noisy = np.array(cell.epsilons)[undecided > _UNDECIDED_SHARE * mean("mistakes")]
+        message = (
+            f"at epsilon = {', '.join(f'{e:.3g}' for e in noisy)}, rollout noise leaves over "
+            f"{_UNDECIDED_SHARE:.0%} of the count undecided; raise --rollout-forks"
+        )
+        faults[message] = len(noisy)
     settings = {"instance", "tol", "seeds", "first_seed", "rounds", "gap", "dtype"}
     timing = job.timings[cell_name(cell.options)]
     summary = {
@@ -80,6 +88,7 @@ def summarise(job: Job, cell: Cell) -> dict[str, Any] | None:
             **cell.options,
             **study.model_dump(include=settings),
         },
+        "ignored_options": cell.ignored,
         "epsilons": list(cell.epsilons),
         "mean_mistakes": mean("mistakes"),
         "standard_error": error("mistakes"),
@@ -89,16 +98,18 @@ def summarise(job: Job, cell: Cell) -> dict[str, Any] | None:
         "suboptimal_settled": is_settled("suboptimal"),
         "mean_regret": mean("regret"),
         "regret_standard_error": error("regret"),
+        **rollout,
         "mean_smallest_gap": mean("smallest_gap"),
         "coverage": mean("covered") if "covered" in totals else None,
         "mean_active_levels": mean("active_levels"),
         "mean_plans": mean("plans"),
         "mean_sweeps": mean("sweeps"),
         "unconverged_plans": unconverged,
+        "empty_sets": totals["empty_sets"].sum() if "empty_sets" in totals else None,
         "overflowed_samples": int(overflow),
         "broken_seeds": broken.sum(),
         "finished_seeds": seeds,
-        "approximation": f"leap {cell.leap:g}" if cell.leap else None,
+        "approximation": ", ".join(approximations) or None,
         "warnings": [message for message, present in faults.items() if present],
         "rounds_per_second": timing.rounds_per_second,
         "compile_seconds": timing.compile_seconds,
