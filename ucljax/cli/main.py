@@ -28,7 +28,11 @@ def _add_study_options(parser: argparse.ArgumentParser) -> None:
                 metavar="X*" if name in Axes.model_fields else "X",
                 help=field.description,
             )
-    flags = {"json": "one line of JSON per cell", "dry-run": "show the size and time, then stop"}
+    flags = {
+        "json": "one line of JSON per cell",
+        "dry-run": "show the size and time, then stop",
+        "report": "write a report into --out after the run",
+    }
     for name, description in flags.items():
         groups["output"].add_argument(f"--{name}", action="store_true", help=description)
 
@@ -57,6 +61,17 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
         check.add_argument(f"--{name}", default=argparse.SUPPRESS)
     check.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
     check.add_argument("--json", action="store_true", help="print JSON")
+
+    report = commands.add_parser("report", help="write a page, figures and statistics")
+    report.add_argument("results", metavar="RESULTS", help="a folder written by --out, or its .nc")
+    report.add_argument("--out", metavar="FOLDER", help="where to write (RESULTS/report)")
+    report.add_argument(
+        "--epsilon",
+        type=float,
+        metavar="X",
+        help="the measured epsilon to count mistakes at (the least at which most cells settled)",
+    )
+    report.add_argument("--json", action="store_true", help="print the statistics as JSON")
 
     export = commands.add_parser("export", help="write stored results as a tidy CSV file")
     export.add_argument("results", help="a folder written by --out")

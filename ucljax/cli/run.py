@@ -16,11 +16,14 @@ def _flag(options: dict[str, Any], name: str) -> bool:
     return value
 
 
-def command(source: str, json: bool, dry_run: bool, **options: Any) -> int:
+def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any) -> int:
     """Run a study and print its summary."""
-    given = options_of(source, [*Study.model_fields, "json", "dry_run"]) | options
+    given = options_of(source, [*Study.model_fields, "json", "dry_run", "report"]) | options
     json, dry_run = _flag(given, "json") or json, _flag(given, "dry_run") or dry_run
+    report = _flag(given, "report") or report
     study = Study.parse(given)
+    if report and not study.out:
+        raise ValueError("report needs --out, the store that the report is written into")
     allow_local_modules(source)
     cache_programs()
 
@@ -48,4 +51,9 @@ def command(source: str, json: bool, dry_run: bool, **options: Any) -> int:
             print(f"ucljax: warning: {label}: {warning}", file=sys.stderr)
     if study.out:
         print(f"Results are in {study.out}", file=sys.stderr)
+        if report:
+            from ucljax.cli.report import report_on
+
+            with job.store.lock("report"):  # shards may end together
+                print(report_on(study.out)[1], file=sys.stderr)
     return int(any(summary["broken_seeds"] for summary in summaries))

@@ -1,0 +1,25 @@
+"""Figures, statistics and a page from a dataset of results."""
+
+from ucljax.report.figures import (
+    against_option,
+    against_rounds,
+    agents,
+    coverage,
+    envelope,
+    mistakes_against_epsilon,
+    samples_per_level,
+)
+from ucljax.report.page import write_report
+from ucljax.report.summary import statistics
+
+__all__ = [
+    "against_option",
+    "against_rounds",
+    "agents",
+    "coverage",
+    "envelope",
+    "mistakes_against_epsilon",
+    "samples_per_level",
+    "statistics",
+    "write_report",
+]

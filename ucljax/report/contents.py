@@ -1,0 +1,170 @@
+"""Which figures a study gets, split into panels that stay legible."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ucljax.report import figures
+from ucljax.report.drawing import legible
+from ucljax.report.inference import LAWS, fitted_quantities
+from ucljax.report.labels import QUANTITIES
+from ucljax.report.lines import GAP, Line, envelopes, lines_along, rivals
+from ucljax.report.results import Cell, Options, Results, groups
+
+_MOST_PANELS = 4
+_MOST_ROWS = 40
+
+
+class Topic(NamedTuple):
+    """A kind of figure, and the cells of each of its panels."""
+
+    name: str
+    heading: str
+    caption: str
+    draw: Callable[..., None]  # of the results and an axis
+    panels: list[list[Cell]]
+    rows: Callable[[Results], int] = lambda _: 0  # of labels, which set the figure's height
+
+
+def _split(
+    results: Results, series: Sequence[Options], preferred: Sequence[list[int]] = ()
+) -> list[list[int]]:
+    """Cover the series with few panels, each along one option or across agents."""
+    if legible(series):
+        return [list(range(len(series)))]
+    agent_side = {name for name in results.swept if name not in results.model_options}
+    freedoms = [agent_side, agent_side - {"radius_scale"}, *({n} for n in (*results.swept, GAP))]
+    candidates = [*preferred, *(group for free in freedoms for group in groups(series, free))]
+    candidates = [group for group in candidates if legible([series[i] for i in group])]
+    candidates += [[index] for index in range(len(series))]
+    left, panels = set(range(len(series))), list[list[int]]()
+    while left and len(panels) < _MOST_PANELS:
+        panels.append(max(candidates, key=lambda group: len(left.intersection(group))))
+        left -= set(panels[-1])
+    # What the limit leaves out stays together, so that the page can count it.
+    return [*panels, sorted(left)] if left else panels
+
+
+def _of_cells(results: Results, cells: list[Cell]) -> list[list[Cell]]:
+    place = {cell: index for index, cell in enumerate(cells)}
+    lines = [
+        line for name in results.model_options for line in lines_along(results.only(cells), name)
+    ]
+    held = [[place[cell] for cell in line.cells] for line in lines if GAP in line.fixed]
+    panels = _split(results, [cell.options for cell in cells], held) if cells else []
+    return [[cells[index] for index in panel] for panel in panels]
+
+
+def _of_lines(results: Results, lines: list[Line]) -> list[list[Cell]]:
+    panels = _split(results, [line.fixed for line in lines]) if lines else []
+    return [[cell for index in panel for cell in lines[index].cells] for panel in panels]
+
+
+def _of_rows(rows: Sequence[list[Cell]]) -> list[list[Cell]]:
+    starts = range(0, len(rows), _MOST_ROWS)
+    return [[cell for row in rows[i : i + _MOST_ROWS] for cell in row] for i in starts]
+
+
+def _against_options(results: Results) -> Iterator[Topic]:
+    for number, option in enumerate(results.swept, 1):
+        lines = lines_along(results, option)
+        # Two values of an agent's option are an ablation, which the agents' figure shows.
+        if option not in results.model_options and all(len(line.cells) < 3 for line in lines):
+            continue
+        axis = "H" if option == "gamma" else option
+        name = axis if re.fullmatch(r"[a-z0-9_]{1,40}|H", axis) else f"option-{number}"
+        for quantity in dict.fromkeys(["mistakes", *fitted_quantities(option), "regret"]):
+            fitted = quantity in fitted_quantities(option) and option in LAWS
+            yield Topic(
+                f"{quantity}-vs-{name}",
+                f"{QUANTITIES[quantity].capitalize()} against {axis}",
+                "Means at each cell's last round."
+                + (" The table of exponents gives each fit's limits." if fitted else ""),
+                functools.partial(figures.against_option, option=option, quantity=quantity),
+                _of_lines(results, lines),
+            )
+
+
+def _agents(results: Results) -> Iterator[Topic]:
+    models = rivals(results)
+    shapes = [{n: m[0].options.get(n) for n in results.model_options} for m in models]
+    panels = [
+        rows
+        for panel in (_split(results, shapes) if models else [])
+        for rows in _of_rows(figures.agent_rows(results.only(c for i in panel for c in models[i])))
+    ]
+    for quantity in ("mistakes", "regret"):
+        yield Topic(
+            f"agents-{quantity}",
+            f"Agents side by side: {quantity}",
+            "Means at each cell's last round. Coverage is bold where it is below 1−δ, and n/a "
+            "for an agent without confidence sets.",
+            functools.partial(figures.agents, quantity=quantity),
+            panels,
+            lambda panel: len(figures.agent_rows(panel)),
+        )
+
+
+def _coverage(results: Results) -> Topic:
+    """Against an option whose lines pass through every cell, the radius scale if it can be."""
+    covered = figures.with_sets(results)
+    caption = "Whether θ* lay in every set at every checkpoint, with Clopper-Pearson intervals."
+    topic = Topic("coverage", "Coverage", caption, figures.coverage, [])
+    for option in sorted(results.swept, key=lambda name: name != "radius_scale"):
+        lines = lines_along(covered, option)
+        if len({cell for line in lines for cell in line.cells}) == len(covered.cells) and (
+            any(len(line.cells) > 3 for line in lines) or len(covered.cells) > _MOST_ROWS
+        ):
+            draw = functools.partial(figures.coverage, option=option)
+            return topic._replace(draw=draw, panels=_of_lines(results, lines))
+    rows = _of_rows([[cell] for cell in covered.cells])
+    return topic._replace(panels=rows, rows=lambda panel: len(panel.cells))
+
+
+def topics(results: Results) -> list[tuple[Topic, int]]:
+    """The topics that have panels, each with the number of cells that did not fit in them."""
+    by_cell = _of_cells(results, results.cells)
+    found = [
+        Topic(
+            "mistakes-vs-epsilon",
+            "Mistakes against ε",
+            "The theorem bounds the 1−δ quantile. One model's curve flattens once ε is below its "
+            "smallest gap, so no exponent is fitted here.",
+            figures.mistakes_against_epsilon,
+            by_cell,
+        ),
+        Topic(
+            "envelope",
+            "The envelope over models",
+            "A model makes all its suboptimal rounds at ε just below its smallest gap, so the "
+            "1/ε² law shows across models.",
+            figures.envelope,
+            _of_lines(results, envelopes(results)) or by_cell,
+        ),
+        *(
+            Topic(
+                f"{quantity}-vs-rounds",
+                f"{quantity.capitalize()} against rounds",
+                "A total has settled if the last decade of rounds added under 1% to its mean.",
+                functools.partial(figures.against_rounds, quantity=quantity),
+                by_cell,
+            )
+            for quantity in ("mistakes", "regret")
+        ),
+        *_against_options(results),
+        *_agents(results),
+        Topic(
+            "samples-per-level",
+            "Samples per level",
+            "By the last round, for agents that have levels.",
+            figures.samples_per_level,
+            _of_cells(results, list(filter(figures.has_levels, results.cells))),
+        ),
+        _coverage(results),
+    ]
+    return [
+        (t._replace(panels=t.panels[:_MOST_PANELS]), sum(map(len, t.panels[_MOST_PANELS:])))
+        for t in found
+        if t.panels
+    ]

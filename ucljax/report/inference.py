@@ -1,0 +1,139 @@
+"""Fitted exponents and paired differences."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from scipy.stats import DegenerateDataWarning
+
+from ucljax.report.intervals import LEAST_BOOTSTRAP_SEEDS, MISSING, Estimate, bootstrapped
+from ucljax.report.labels import describe, number
+from ucljax.report.lines import GAP, GAP_TOLERANCE, Line
+from ucljax.report.results import TOTALS, Cell, Results, shared_seeds, varying
+
+# option: (the variable of the power law, the theorem's exponents)
+LAWS: dict[str, tuple[str, tuple[int, ...]]] = {
+    GAP: ("1/ε", (2,)),
+    "d": ("d", (2,)),
+    "gamma": ("H", (4, 6)),
+    "states": ("S", ()),
+}
+
+_BENT = 0.5  # the spread of exponents between neighbours that deserves a remark
+
+
+def fitted_quantities(option: str) -> tuple[str, ...]:
+    """One model's N_ε flattens in ε, so the envelope is the only fit in ε."""
+    return () if option not in LAWS else ("suboptimal",) if option == GAP else TOTALS[:2]
+
+
+def _slopes(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Least-squares slopes of log y on log x, down the first axis; NaN where a y is zero."""
+    centred = np.log(x) - np.log(x).mean(axis=0)
+    return (centred * np.log(np.where(y > 0, y, math.nan))).sum(axis=0) / (centred**2).sum(axis=0)
+
+
+def _power_law(line: Line, quantity: str, seeds: np.ndarray) -> tuple[Estimate, np.ndarray]:
+    """The exponent, and those between neighbouring cells."""
+    counts = np.array([cell.by_seed(quantity, seeds) for cell in line.cells])
+    if line.along == GAP:  # a mean gap is as random as a mean count
+        places, sign = np.array([cell.by_seed(GAP, seeds) for cell in line.cells]), -1
+    else:
+        places, sign = np.broadcast_to(line.x[:, None], counts.shape), 1
+    rows = np.concatenate([places, counts])
+    with warnings.catch_warnings(), np.errstate(divide="ignore", invalid="ignore"):
+        # A resample with no mistakes in some cell has no exponent, so there is no interval.
+        warnings.simplefilter("ignore", DegenerateDataWarning)
+        exponent = bootstrapped(rows, lambda means: sign * _slopes(*np.split(means, 2)))
+        rise_x, rise_y = np.diff(np.log(np.split(rows.mean(axis=1), 2)))
+        return exponent, sign * rise_y / rise_x
+
+
+def _gap_moves(line: Line, seeds: np.ndarray) -> bool:
+    """Whether some seed's smallest gap changes along a fit in another variable."""
+    if line.along == GAP or GAP in line.fixed or not len(seeds):
+        return False
+    gaps = np.array([cell.by_seed(GAP, seeds) for cell in line.cells])
+    return bool((gaps.max(axis=0) > GAP_TOLERANCE * gaps.min(axis=0)).any())
+
+
+def _caveats(line: Line, seeds: np.ndarray, exponent: Estimate, local: np.ndarray) -> list[str]:
+    others = [
+        n for n in varying([c.options for c in line.cells]) if n not in ("separation", line.along)
+    ]
+    ends = " to ".join(number(cell.gap) for cell in (line.cells[0], line.cells[-1]))
+    few = len(seeds) < LEAST_BOOTSTRAP_SEEDS
+    remarks = {
+        f"the smallest gap moves along this fit (its mean from {ends}), and the exponent "
+        "includes its effect": _gap_moves(line, seeds),
+        f"{', '.join(others)} varies too, and may change more than the gap": others,
+        "two points cannot show that the law is a power": len(line.cells) == 2,
+        f"between neighbouring points the exponent runs from {local.min():.2f} to "
+        f"{local.max():.2f}": np.ptp(local) > _BENT,
+        f"an interval needs {LEAST_BOOTSTRAP_SEEDS} seeds": few,
+        "too few seeds made a mistake for an interval": not few and math.isnan(exponent.low),
+        f"only the {len(seeds)} seeds that all cells share are used": any(
+            len(cell.seeds) > len(seeds) for cell in line.cells
+        ),
+        "coverage is below 1−δ in some cells": any(cell.lost_coverage for cell in line.cells),
+    }
+    return [remark for remark, applies in remarks.items() if applies]
+
+
+def fit(results: Results, line: Line, quantity: str) -> dict[str, Any]:
+    """The power law of a total along a line, through its settled and positive points."""
+    key = (line.along, quantity, *line.cells)
+    if key in results.fits:
+        return results.fits[key]
+    used = Line(line.along, line.fixed, [c for c in line.cells if not c.unfit(quantity)])
+    seeds = shared_seeds(used.cells) if used.cells else np.array([])
+    exponent = MISSING
+    if len(used.cells) < 2:
+        caveats = ["no fit: fewer than two counts are settled and above zero"]
+    elif line.along == GAP and used.x[-1] <= GAP_TOLERANCE * used.x[0]:
+        caveats = ["no fit: the settled counts all have the same smallest gap"]
+    elif not len(seeds):
+        caveats = ["no fit: the cells share no seeds"]
+    else:
+        exponent, local = _power_law(used, quantity, seeds)
+        caveats = _caveats(used, seeds, exponent, local)
+    variable, theorem = LAWS[line.along]
+    along = varying([cell.options for cell in line.cells])
+    results.fits[key] = {
+        "variable": variable,
+        "quantity": quantity,
+        "epsilon": results.epsilon if quantity == "mistakes" else None,
+        "exponent": exponent.value,
+        "low": exponent.low,
+        "high": exponent.high,
+        "theorem": list(theorem),
+        "held_fixed": line.fixed,
+        "points": (1 / used.x if line.along == GAP else used.x).tolist(),
+        "smallest_gaps": [cell.gap for cell in used.cells],
+        "gap_moves": _gap_moves(used, seeds),
+        "seeds": len(seeds),
+        "excluded": [
+            f"{describe(cell.options, along)}: {reason}"
+            for cell in line.cells
+            if (reason := cell.unfit(quantity))
+        ],
+        "caveats": caveats,
+    }
+    return results.fits[key]
+
+
+def difference(cell: Cell, reference: Cell) -> dict[str, Any]:
+    """Each total of `cell` minus that of `reference`, paired by seed."""
+    pair = (cell, reference)
+    seeds = shared_seeds(pair)
+    found = dict.fromkeys(TOTALS, MISSING)
+    if len(seeds) and not any(c.broken_seeds for c in pair):
+        rows = np.array([cell.by_seed(q, seeds) - reference.by_seed(q, seeds) for q in TOTALS])
+        means = bootstrapped(rows, lambda means: means)
+        for row, quantity in enumerate(TOTALS):
+            steady = all(c.mean(quantity).settled for c in pair)
+            # Counts that are still growing can be compared only at one round.
+            if steady or cell.rounds[-1] == reference.rounds[-1]:
+                found[quantity] = Estimate(*(field[row] for field in means[:3]), steady)
+    return {"seeds": len(seeds), **{name: found[name]._asdict() for name in TOTALS}}

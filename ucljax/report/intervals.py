@@ -1,0 +1,100 @@
+"""Estimates over seeds, each with its confidence interval."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+CONFIDENCE = 0.95
+LEAST_BOOTSTRAP_SEEDS = 8
+RESAMPLES = 1999
+
+_UPPER = (1 + CONFIDENCE) / 2
+_DRAWS_AT_ONCE = 2**20
+
+
+class Estimate(NamedTuple):
+    """Numbers, or arrays of one shape. What does not exist is NaN."""
+
+    value: Any
+    low: Any
+    high: Any
+    settled: Any = True
+
+    def at(self, index: Any) -> "Estimate":
+        """Index every field."""
+        return Estimate(*(field[index] for field in self))
+
+
+MISSING = Estimate(math.nan, math.nan, math.nan, False)
+
+
+@functools.cache
+def _student(seeds: int) -> float:
+    return float(stats.t.ppf(_UPPER, seeds - 1))
+
+
+def mean_of(total: np.ndarray, squares: np.ndarray, seeds: int) -> Estimate:
+    """The mean of a quantity that cannot be negative, with Student's interval."""
+    mean = total / seeds
+    variance = np.maximum(squares / seeds - mean**2, 0) / max(seeds - 1, 1)
+    margin = _student(seeds) * np.sqrt(variance)
+    return Estimate(mean, np.maximum(mean - margin, 0), mean + margin)
+
+
+@functools.cache
+def quantile_ranks(seeds: int, delta: float) -> tuple[float, float, float]:
+    """The ranks, from 0, of the 1−δ quantile and of its interval's ends; NaN for too few seeds."""
+    if round(seeds * delta, 9) < 1:
+        return MISSING[:3]
+    ranks = np.arange(seeds, dtype=float)
+    low, high = stats.quantile_test(ranks, p=1 - delta).confidence_interval(CONFIDENCE)
+    return math.ceil(round(seeds * (1 - delta), 9)) - 1, low, high
+
+
+def quantile_of(values: np.ndarray, delta: float) -> Estimate:
+    """The 1−δ quantile over the first axis, between order statistics."""
+    ordered = np.sort(values, axis=0)
+    ranks = quantile_ranks(len(values), delta)
+    return Estimate(*(ordered[0] * math.nan if math.isnan(r) else ordered[int(r)] for r in ranks))
+
+
+@functools.cache
+def share_of(successes: int, trials: int) -> Estimate:
+    """A proportion, with the Clopper-Pearson interval."""
+    low, high = stats.binomtest(successes, trials).proportion_ci(CONFIDENCE)
+    return Estimate(successes / trials, low, high)
+
+
+def bootstrapped(rows: np.ndarray, of_means: Callable[[np.ndarray], np.ndarray]) -> Estimate:
+    """A function of the means of `rows`, whose columns are seeds and are resampled whole.
+
+    `of_means` takes an array of rows by resamples, and keeps the last axis.
+    """
+    seeds = rows.shape[1]
+
+    def statistic(drawn: np.ndarray, axis: int) -> np.ndarray:
+        # Counting draws and multiplying is far quicker than gathering every row.
+        starts = seeds * np.arange(len(drawn))[:, None]
+        counts = np.bincount((drawn + starts).ravel(), minlength=drawn.size).reshape(drawn.shape)
+        return of_means(rows @ counts.T.astype(float) / seeds)
+
+    value = of_means(rows.mean(axis=1, keepdims=True))[..., 0]
+    if seeds < LEAST_BOOTSTRAP_SEEDS:
+        return Estimate(value, value * math.nan, value * math.nan)
+    # Plain percentiles are too narrow for few seeds, by the factor that Student's interval has.
+    widened = 2 * stats.norm.cdf(_student(seeds) * math.sqrt(seeds / (seeds - 1))) - 1
+    interval = stats.bootstrap(
+        (np.arange(seeds),),
+        statistic,
+        n_resamples=RESAMPLES,
+        batch=max(1, _DRAWS_AT_ONCE // seeds),
+        vectorized=True,
+        confidence_level=widened,
+        method="percentile",
+        rng=np.random.default_rng(0),
+    ).confidence_interval
+    return Estimate(value, *interval)

@@ -1,0 +1,99 @@
+"""Which cells belong on one line, and which agents are compared."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ucljax.report.results import Cell, Options, Results, groups, varying
+
+GAP = "smallest_gap"
+GAP_TOLERANCE = 1.05  # the largest ratio of gaps that count as the same
+
+_SIZES = ("d", "gamma", "states", "actions")
+
+
+@dataclasses.dataclass(eq=False)
+class Line:
+    """Cells in increasing order of `along`, an option or the smallest gap."""
+
+    along: str
+    fixed: Options
+    cells: list[Cell]
+
+    @property
+    def x(self) -> np.ndarray:
+        """Each cell's place on the line. That of γ is H."""
+        if self.along == GAP:
+            return np.array([cell.gap for cell in self.cells])
+        values = np.array([cell.options[self.along] for cell in self.cells], float)
+        return 1 / (1 - values) if self.along == "gamma" else values
+
+
+def is_number(value: object) -> bool:
+    """Whether an option's value has a place on an axis."""
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _grouped(cells: Sequence[Cell], free: Sequence[str]) -> Iterator[tuple[Options, list[Cell]]]:
+    for group in groups([cell.options for cell in cells], free):
+        fixed = {name: v for name, v in cells[group[0]].options.items() if name not in free}
+        yield fixed, [cells[index] for index in group]
+
+
+def _gap_options(results: Results) -> list[str]:
+    """The options that move the gap of a model of one size: `separation`, or a user's own."""
+    return [name for name in results.model_options if name not in _SIZES]
+
+
+def _with_gaps(cells: Sequence[Cell]) -> list[Cell]:
+    return sorted((cell for cell in cells if 0 < cell.gap < math.inf), key=lambda cell: cell.gap)
+
+
+def _at_one_gap(cells: list[Cell], option: str) -> Iterator[list[Cell]]:
+    """Disjoint sets of cells with the same gap and distinct values of `option`, largest first."""
+    while cells := _with_gaps(cells):
+        gaps = np.array([cell.gap for cell in cells])
+        ends = np.searchsorted(gaps, GAP_TOLERANCE * gaps, side="right")
+        windows = (cells[start:end] for start, end in enumerate(ends))
+        window = max(windows, key=lambda window: len({cell.options[option] for cell in window}))
+        middle = window[len(window) // 2].gap
+        nearest_last = sorted(window, key=lambda cell: -abs(cell.gap - middle))
+        chosen = {cell.options[option]: cell for cell in nearest_last}
+        if len(chosen) < 2:
+            return
+        yield list(chosen.values())
+        cells = [cell for cell in cells if cell not in window]
+
+
+def lines_along(results: Results, option: str) -> list[Line]:
+    """Cells that differ in `option` alone, or also in what keeps their smallest gap the same."""
+    cells = [cell for cell in results.cells if is_number(cell.options.get(option))]
+    found = [(fixed, group) for fixed, group in _grouped(cells, [option]) if len(group) > 1]
+    if option in _SIZES and (compensating := _gap_options(results)):
+        found[:0] = [
+            (fixed | {GAP: float(np.mean([cell.gap for cell in held]))}, held)
+            for fixed, group in _grouped(cells, [option, *compensating])
+            for held in _at_one_gap(group, option)
+            if len(varying([cell.options for cell in held])) > 1
+        ]
+    return [
+        Line(option, fixed, sorted(group, key=lambda cell: cell.options[option]))
+        for fixed, group in found
+    ]
+
+
+def envelopes(results: Results) -> list[Line]:
+    """Models of one size and discount, met by one agent, whose smallest gaps differ."""
+    lines = (
+        Line(GAP, fixed, _with_gaps(group))
+        for fixed, group in _grouped(results.cells, _gap_options(results))
+    )
+    return [line for line in lines if line.cells and line.x[-1] > GAP_TOLERANCE * line.x[0]]
+
+
+def rivals(results: Results) -> list[list[Cell]]:
+    """For each model that several agents met, their cells. The first is the reference."""
+    agent_side = [name for name in results.swept if name not in results.model_options]
+    return [group for _, group in _grouped(results.cells, agent_side) if len(group) > 1]

@@ -1,0 +1,164 @@
+"""The statistics of a study, as plain JSON."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ucljax.report.inference import LAWS, difference, fit, fitted_quantities
+from ucljax.report.intervals import CONFIDENCE, quantile_ranks
+from ucljax.report.labels import labels
+from ucljax.report.lines import GAP, envelopes, lines_along, rivals
+from ucljax.report.results import FAULTS, ROLLOUT_RANGE, TOTALS, Cell, Results, results_of
+
+_NAMED_CELLS = 4
+
+_FAULT_NOTICES = {
+    "unconverged_plans": "Some plans did not converge",
+    "overflow": "Samples overflowed the stack of levels",
+    "empty_sets": "Some plans met an empty confidence set",
+}
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NumPy types, NaN or infinity."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _coverage(cell: Cell) -> dict[str, float]:
+    return dict(zip(("value", "low", "high"), cell.coverage, strict=False))
+
+
+def _row(cell: Cell, label: str) -> dict[str, Any]:
+    return {
+        "label": label,
+        "options": cell.options,
+        "rounds": cell.rounds[-1],
+        "planned_rounds": cell.planned_rounds,
+        "seeds": len(cell.seeds),
+        "planned_seeds": cell.planned_seeds,
+        "broken_seeds": cell.broken_seeds,
+        "smallest_gap": cell.gap,
+        **{name: cell.mean(name)._asdict() for name in TOTALS},
+        "mistakes_quantile": {"level": 1 - cell.delta, **cell.quantile.at(cell.column)._asdict()},
+        **{name: cell.mean(name).value for name in ROLLOUT_RANGE if name in cell.curves},
+        "coverage": _coverage(cell),
+    }
+
+
+def _approximations(results: Results) -> list[str]:
+    leaps = sorted({cell.options.get("leap", 0) for cell in results.cells} - {0})
+    found = [f"Leaping, at η = {leap:g}: the agent plans once an epoch." for leap in leaps]
+    if results.attributes.get("gap") == "rollout":
+        return [
+            *found,
+            "Rollout gaps: mistakes and regret are estimates. The rollout range is the count if "
+            "every rollout within its noise of ε is decided one way or the other. Suboptimal "
+            "rounds are those of the policy gap.",
+        ]
+    return [
+        *found,
+        "Policy gaps: the round's policy, held for ever, stands in for the agent's own.",
+    ]
+
+
+def _warnings(results: Results, names: list[str], unstarted: list[str]) -> list[str]:
+    def where(test: Callable[[Cell], Any]) -> list[str]:
+        return [name for name, cell in zip(names, results.cells, strict=False) if test(cell)]
+
+    def ranks(cell: Cell) -> np.ndarray:
+        return np.isnan(quantile_ranks(len(cell.seeds), cell.delta))
+
+    affected = {
+        "Unfinished: nothing has been measured": unstarted,
+        "Unfinished: only the seeds that came furthest are shown": where(
+            lambda c: len(c.seeds) < c.planned_seeds or c.rounds[-1] < c.planned_rounds
+        ),
+        "Broken seeds met a NaN or an infinity, so there are no results": where(
+            lambda c: c.broken_seeds
+        ),
+        "Lost coverage: under 1−δ of the seeds kept it, so the theorem does not apply": where(
+            lambda c: c.lost_coverage
+        ),
+        "Some seeds lost coverage, though no more than δ of them": where(
+            lambda c: c.coverage.value < 1 and not c.lost_coverage
+        ),
+        "Not settled: some counts are lower bounds, and stay out of fits": where(
+            lambda c: "not settled" in map(c.unfit, TOTALS[:2])
+        ),
+        "Too few seeds for the 1−δ quantile, which needs 1/δ": where(lambda c: ranks(c)[0]),
+        "Too few seeds to bound the 1−δ quantile from above, which needs about 3.7/δ": where(
+            lambda c: not ranks(c)[0] and ranks(c)[2]
+        ),
+    }
+    for fault in FAULTS:
+        affected[_FAULT_NOTICES[fault]] = where(
+            lambda c, fault=fault: np.nansum(c.finals.get(fault, 0))  # type: ignore[misc]
+        )
+
+    def listed(cells: list[str]) -> str:
+        if len(cells) == len(names):
+            return "in every cell"
+        rest = f"; and {len(cells) - _NAMED_CELLS:,} more" if len(cells) > _NAMED_CELLS else ""
+        return f"in {len(cells):,} of {len(names):,} cells: {'; '.join(cells[:_NAMED_CELLS])}{rest}"
+
+    return [f"{notice} ({listed(cells)})." for notice, cells in affected.items() if cells]
+
+
+def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> dict[str, Any]:
+    """Each cell's totals, the fitted exponents and the paired differences, as in `--json`.
+
+    Args:
+        data: from `load` or `sweep`, or a selection of it.
+        epsilon: the ε of N_ε; by default the smallest at which most cells can be fitted.
+    """
+    results = results_of(data, epsilon)
+    _, names = labels(results, [cell.options for cell in results.cells] + results.unstarted)
+    lines = {
+        name: envelopes(results) if name == GAP else lines_along(results, name) for name in LAWS
+    }
+    warnings = _warnings(results, names, names[len(results.cells) :])
+    for option, found in lines.items():
+        if not found and option in (GAP, *results.swept):
+            varied = "the smallest gap, as by separation" if option == GAP else option
+            warnings.append(f"No exponent in {LAWS[option][0]}: no cells differ only in {varied}.")
+
+    differences = []
+    for group in rivals(results):
+        shared, (reference, *others) = labels(results, [cell.options for cell in group])
+        differences += [
+            {
+                "held_fixed": shared,
+                "agent": name,
+                "reference": reference,
+                "options": cell.options,
+                **difference(cell, group[0]),
+                "coverage": _coverage(cell),
+                "reference_coverage": _coverage(group[0]),
+            }
+            for cell, name in zip(group[1:], others, strict=True)
+        ]
+    found_statistics = {
+        "family": results.attributes.get("family"),
+        "epsilon": results.epsilon,
+        "confidence": CONFIDENCE,
+        "approximations": _approximations(results),
+        "warnings": warnings,
+        "cells": [_row(cell, name) for cell, name in zip(results.cells, names, strict=False)],
+        "fits": [
+            fit(results, line, quantity)
+            for option, found in lines.items()
+            for line in found
+            for quantity in fitted_quantities(option)
+        ],
+        "differences": differences,
+    }
+    return _plain(found_statistics)
