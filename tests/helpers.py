@@ -37,9 +37,9 @@ def transitions_of(mdp):
     return features_of(mdp) @ np.asarray(mdp.theta).T.ravel()
 
 
-def reference_for(mdp, state, **options):
+def reference_for(mdp, state, kind=Reference, **options):
     task = mdp.task
-    return Reference(
+    return kind(
         features_of(mdp),
         np.asarray(task.rewards),
         float(task.gamma),
@@ -114,7 +114,7 @@ def assert_same_state(agent, mdp, state, reference):
     ours, theirs = np.asarray(agent.coordinates(mdp.task).basis), reference.basis
     sigma = np.asarray(ucljax.covariances(state.levels))[:, 0]
     assert state.levels.active == reference.active
-    for i in range(min(reference.active + 1, agent.levels)):
+    for i in range(min(reference.active + 1, len(reference.sigma))):
         expected = theirs @ reference.sigma[i] @ theirs.T
         assert_allclose(ours @ sigma[i] @ ours.T, expected, atol=1e-9 * np.abs(expected).max())
         estimate = np.asarray(state.levels.estimate)[i, :, 0]

@@ -1,31 +1,47 @@
 from . import envs as envs
+from . import report as report
+from .agents.mbie import mbie_eb as mbie_eb
 from .agents.protocol import Agent as Agent
 from .agents.protocol import Info as Info
 from .agents.protocol import Transitions as Transitions
+from .agents.psrl import psrl as psrl
+from .agents.uclk import uclk as uclk
+from .agents.uclk_plus import uclk_plus as uclk_plus
 from .agents.upac import upac_uclk as upac_uclk
+from .agents.vtr import ucrl_vtr as ucrl_vtr
 from .confidence import Levels as Levels
 from .confidence import Sample as Sample
 from .confidence import Schedule as Schedule
 from .confidence import covariances as covariances
 from .confidence import prior_levels as prior_levels
 from .confidence import update_levels as update_levels
+from .envs.arrays import task as task
 from .mdp.batching import stack as stack
 from .mdp.model import MDP as MDP
 from .mdp.task import Task as Task
 from .mdp.values import optimal_value as optimal_value
 from .planning.bounds import ellipsoid_max as ellipsoid_max
-from .planning.evi import PlanStatus as PlanStatus
+from .planning.dual import valid_max as valid_max
 from .planning.evi import first_plan as first_plan
 from .planning.evi import ml_evi as ml_evi
 from .planning.evi import optimistic_value as optimistic_value
+from .planning.exact import ExactPlanner as ExactPlanner
+from .planning.iteration import PlanStatus as PlanStatus
+from .planning.iteration import action_order as action_order
+from .planning.iteration import action_values as action_values
+from .planning.iteration import finish_sweep as finish_sweep
+from .planning.iteration import first_iterate as first_iterate
+from .planning.iteration import greedy as greedy
+from .planning.row import row_planner as row_planner
 from .simulation.carry import advance as advance
+from .simulation.carry import rollout_gap as rollout_gap
 from .simulation.carry import start as start
+from .simulation.rollouts import Rollout as Rollout
 from .simulation.run import Run as Run
 from .simulation.run import measure as measure
 from .simulation.run import simulate as simulate
-
-__version__: str
-from .envs.arrays import task as task
 from .sweeps.api import sweep as sweep
 from .sweeps.dataset import load as load
 from .sweeps.export import export_csv as export_csv
+
+__version__: str

@@ -34,6 +34,10 @@ class Levels(NamedTuple):
     radius: Float[Array, " L"]  # β
     active: Integer[Array, ""]
 
+    def ellipsoid(self, index: Integer[Array, ""]) -> tuple[Array, Array, Array]:
+        """ẑ, F and β of one level."""
+        return take(self.estimate, index), take(self.factor, index), take(self.radius, index)
+
 
 class Sample(NamedTuple):
     """Observations that share a regressor: their number, and the mean of their targets."""
@@ -215,13 +219,28 @@ def covariances(levels: Levels) -> Float[Array, "L B n n"]:
     return jnp.einsum("lbki,lbkj->lbij", root, root, precision=lax.Precision.HIGHEST)
 
 
+def squared_distance(
+    levels: Levels, index: Integer[Array, ""], z: Float[Array, "n #P"]
+) -> Float[Array, " #P"]:
+    """‖z − ẑ‖² in the Σ norm of one level, for each column of z."""
+    factor, error = take(levels.factor, index), z - take(levels.estimate, index)
+
+    def substitute(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        error, squared = state
+        row = len(error) - 1 - step
+        column = take(factor, row, axis=1)
+        whitened = stored(take(error, row) / take(column, row))
+        return error - column * whitened[None], squared + whitened**2
+
+    zero = jnp.zeros_like(error[0])
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(error)), substitute, (error, zero))[1]
+
+
 def contains(levels: Levels, z: Float[Array, "n B"]) -> Bool[Array, ""]:
     """Whether z lies in every active set."""
 
     def check(index: Array, inside: Array) -> Array:
-        factor = jnp.moveaxis(take(levels.factor, index), -1, 0)
-        error = (z - take(levels.estimate, index)).T[:, :, None]
-        distance = jnp.linalg.norm(jax.scipy.linalg.solve_triangular(factor, error).ravel())
+        distance = jnp.sqrt(squared_distance(levels, index, z).sum())
         # The prior's boundary can pass through z exactly, so allow for rounding.
         slack = 16 * jnp.finfo(z.dtype).eps
         return inside & (distance <= take(levels.radius, index) * (1 + slack) + slack)

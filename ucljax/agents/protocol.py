@@ -12,8 +12,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 from ucljax.core.arrays import take
 from ucljax.core.loops import seed_kernel
 from ucljax.core.precision import checked, is_traced
+from ucljax.core.streams import Stream
 from ucljax.mdp.task import Task
-from ucljax.planning.evi import PlanStatus
+from ucljax.planning.iteration import PlanStatus
 
 State = TypeVar("State")
 
@@ -39,6 +40,7 @@ class Usage(NamedTuple):
     active_levels: Integer[Array, ""]
     level_samples: Integer[Array, " L"]
     overflow: Integer[Array, ""]  # samples that belonged past the last level
+    empty_sets: Integer[Array, ""] | None = None  # counted by the planners that can tell
 
 
 class Info(NamedTuple):
@@ -71,17 +73,25 @@ class Agent(abc.ABC, Generic[State]):
     ) -> tuple[State, Integer[Array, " M"]]:
         """Learn, and open a new plan. Also gives each pair's level, 0 where it has none."""
 
+    def needs_plan(self, state: State) -> Bool[Array, ""] | bool:
+        """False while the agent keeps its last plan, so that `plan_step` is not called."""
+        return True
+
     def gain(
         self, state: State, task: Task, s: Integer[Array, ""], action: Integer[Array, ""]
     ) -> Float[Array, ""]:
         """The relative information that one visit to (s, a) adds. Leaping needs it."""
-        raise ValueError(f"{type(self).__name__} has no gain, so it cannot leap: use leap=0")
+        raise NotImplementedError
 
     def covers(
         self, state: State, task: Task, theta: Float[Array, "d B"]
     ) -> Bool[Array, ""] | None:
         """Whether θ lies in the agent's confidence sets; None if it keeps none."""
         return None
+
+    def fork(self, state: State, stream: Stream) -> State:
+        """A copy for a rollout. An agent that draws random numbers takes them from `stream`."""
+        return state
 
     def usage(self, state: State) -> Usage:
         """The use of the agent's levels, if it has any."""
@@ -126,10 +136,11 @@ def _checked_index(name: str, index: ArrayLike, size: int) -> ArrayLike:
 
 
 def _finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
+    kept = jnp.logical_not(agent.needs_plan(state))
     return lax.while_loop(
         lambda planning: ~planning[1].done,
         lambda planning: (*agent.plan_step(planning[0], task), planning[2] + 1),
-        (state, PlanStatus(jnp.array(False), jnp.array(False)), jnp.int32(0)),
+        (state, PlanStatus(kept, kept), jnp.int32(0)),
     )
 
 

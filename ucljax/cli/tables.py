@@ -14,6 +14,7 @@ from ucljax.sweeps.store import cell_name
 Summary = dict[str, Any]
 
 _COLUMN_WIDTH = 24
+_EMPTY_SETS = "sets without a kernel"
 
 
 def _number(value: float | None) -> str:
@@ -50,12 +51,20 @@ def _rows(summary: Summary) -> dict[str, str]:
     suboptimal = (
         summary[k] for k in ("mean_suboptimal", "suboptimal_standard_error", "suboptimal_settled")
     )
+    mistakes = [_estimate(*count) for _, *count in counts]
+    if "mean_mistakes_low" in summary:
+        ranges = zip(summary["mean_mistakes_low"], summary["mean_mistakes_high"], strict=True)
+        mistakes = [
+            f"{count}\n({_number(low)} to {_number(high)})"
+            for count, (low, high) in zip(mistakes, ranges, strict=True)
+        ]
     return {
-        **{f"N_ε, ε = {epsilon:.6g}": _estimate(*count) for epsilon, *count in counts},
+        **{f"N_ε, ε = {e:.6g}": n for e, n in zip(summary["epsilons"], mistakes, strict=True)},
         "suboptimal rounds": _estimate(*suboptimal),
         "smallest gap": _number(summary["mean_smallest_gap"]),
         "regret": _estimate(summary["mean_regret"], summary["regret_standard_error"]),
         "coverage": "n/a" if summary["coverage"] is None else f"{summary['coverage']:.2%}",
+        _EMPTY_SETS: _number(summary["empty_sets"]),
         "approximation": summary["approximation"] or "none",
         "faults": "SEE WARNING" if summary["warnings"] else "none",
         "rounds per second": _number(summary["rounds_per_second"]),
@@ -69,7 +78,8 @@ def print_summaries(summaries: list[Summary]) -> None:
         return
     console = Console(markup=False, highlight=False, emoji=False)
     swept, names = _swept(summaries), labels(summaries)
-    shared = {k: v for k, v in summaries[0]["config"].items() if k not in swept and v is not None}
+    hidden = set(swept).union(set.intersection(*(set(s["ignored_options"]) for s in summaries)))
+    shared = {k: v for k, v in summaries[0]["config"].items() if k not in hidden and v is not None}
     console.print(", ".join(f"{name}={value}" for name, value in shared.items()))
     across = max(3, console.width // _COLUMN_WIDTH - 1)
     for first in range(0, len(summaries), across):
@@ -78,10 +88,14 @@ def print_summaries(summaries: list[Summary]) -> None:
             table.add_column(name.replace(", ", "\n"), justify="right", overflow="fold")
         columns = [_rows(summary) for summary in summaries[first : first + across]]
         for row in columns[0]:
-            table.add_row(row, *(column[row] for column in columns))
+            if row != _EMPTY_SETS or any(column[row] != "n/a" for column in columns):
+                table.add_row(row, *(column[row] for column in columns))
         console.print(table)
     console.print("Means over seeds ± one standard error. ≥ marks a lower bound: the count grew by")
     console.print("1% or more in the last decade of rounds, so it has not settled.")
+    if "mean_mistakes_low" in summaries[0]:
+        console.print("In brackets: the count if every rollout within two standard errors of ε")
+        console.print("is decided one way, or the other.")
 
 
 def outlook(job: Job) -> Summary:

@@ -1,6 +1,7 @@
 """Control flow that suits the device: one fused loop per seed on a CPU, `vmap` elsewhere."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -8,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Jaxpr, subjaxprs
+from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 from jaxtyping import Array, Bool
 
 State = TypeVar("State")
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 # What XLA's single-function CPU emitter handles. It has no scatter, sort, LAPACK or callback,
-# and its matrix product is a naive loop, so kernels with anything else run unfused.
+# and its matrix product is a naive loop, so kernels with those or a large product run unfused.
 _FUSIBLE_NAMES = """
     abs add and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp clz concatenate
     cond convert_element_type copy cos div dynamic_slice dynamic_update_slice eq erf_inv exp
@@ -26,11 +27,19 @@ _FUSIBLE_NAMES = """
     threefry2x32 transpose unstack while xor
 """
 _FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
+_SMALL_PRODUCT = 1024  # entries of an operand
+
+
+def _is_fusible(equation: JaxprEqn) -> bool:
+    if equation.primitive.name == "dot_general":
+        shapes = (getattr(operand.aval, "shape", ()) for operand in equation.invars)
+        return max(map(math.prod, shapes)) <= _SMALL_PRODUCT
+    return equation.primitive.name in _FUSIBLE
 
 
 def unfusible(jaxpr: Jaxpr) -> set[str]:
     """The primitives in `jaxpr` that keep it from compiling to one function."""
-    own = {equation.primitive.name for equation in jaxpr.eqns} - _FUSIBLE
+    own = {equation.primitive.name for equation in jaxpr.eqns if not _is_fusible(equation)}
     return own.union(*map(unfusible, subjaxprs(jaxpr)))
 
 
@@ -69,12 +78,16 @@ def seed_kernel(function: Kernel) -> Kernel:
     return cast(Kernel, kernel)
 
 
-def when(condition: Bool[Array, ""], change: Callable[[State], State], state: State) -> State:
+def when(
+    condition: Bool[Array, ""] | bool, change: Callable[[State], State], state: State
+) -> State:
     """`change(state)` if `condition`, else `state`.
 
     Unlike `cond`, a loop of zero or one trips works in place, and under `vmap` it is skipped
     when no seed needs it.
     """
+    if isinstance(condition, bool):
+        return change(state) if condition else state
     return lax.while_loop(
         lambda pending: pending[0],
         lambda pending: (jnp.array(False), change(pending[1])),

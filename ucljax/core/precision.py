@@ -59,3 +59,19 @@ def checked(name: str, value: ArrayLike, valid: Callable[[Any], Any], rule: str)
     if not np.all(verdict):
         raise ValueError(f"{name} must be {rule}, got {value}")
     return value
+
+
+def setting(name: str, value: ArrayLike, valid: Callable[[Any], Any], rule: str) -> Any:
+    """A `checked` number of an agent. Python floats take the model's dtype and share programs."""
+    value = checked(name, value, valid, rule)
+    return value if is_traced(value) or np.ndim(value) else float(np.asarray(value))
+
+
+def positive(name: str, value: ArrayLike) -> Any:
+    """A `setting` above zero."""
+    return setting(name, value, lambda v: (v > 0) & (v < np.inf), "positive and finite")
+
+
+def non_negative(name: str, value: ArrayLike) -> Any:
+    """A `setting` that may be zero."""
+    return setting(name, value, lambda v: (v >= 0) & (v < np.inf), "finite and at least 0")

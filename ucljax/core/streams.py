@@ -46,3 +46,10 @@ def uniform(
     if jnp.dtype(dtype) == jnp.float32:
         return _single(high)
     return high.astype(dtype) * 2.0**-32 + ((low >> 12).astype(dtype) + 0.5) * 2.0**-52
+
+
+def normal(
+    stream: Stream, position: Integer[ArrayLike, "..."], dtype: DTypeLike = float
+) -> Float[Array, "..."]:
+    """A standard normal draw per position."""
+    return 2**0.5 * jax.lax.erf_inv(2 * uniform(stream, position, dtype) - 1)

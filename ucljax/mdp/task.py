@@ -70,6 +70,10 @@ class Task(NamedTuple):
         """Which actions are real."""
         return jnp.arange(self.rewards.shape[-1], dtype=self.actions.dtype) < self.actions
 
+    def coordinates(self, centred: bool) -> Coordinates:
+        """The centred features, or the raw ones."""
+        return self.centred if centred else self.raw
+
     def in_user_units(self, value: Float[Array, " S"]) -> Float[Array, " S"]:
         """A discounted value of the agent's rewards, as one of the user's."""
         return self.units.scale * value + self.units.shift * self.horizon

@@ -63,9 +63,10 @@ def least_bound(
     """The minimum of `ceiling` and every active level's `ellipsoid_max`."""
 
     def level_bound(index: Array) -> Array:
-        return ellipsoid_max(
-            x, *(take(part, index) for part in (levels.estimate, levels.factor, levels.radius))
-        )
+        return ellipsoid_max(x, *levels.ellipsoid(index))
+
+    if len(levels.radius) == 1:
+        return smaller(ceiling, level_bound(jnp.int32(0))), screen
 
     best = lax.fori_loop(
         screen.dormant, levels.active, lambda i, best: smaller(best, level_bound(i)), ceiling

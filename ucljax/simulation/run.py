@@ -12,8 +12,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 from ucljax.agents.protocol import Agent
 from ucljax.core.precision import checked, is_traced
 from ucljax.mdp.model import MDP
-from ucljax.simulation.carry import Carry, Progress, advance, check_rounds, start
+from ucljax.simulation.carry import Carry, advance, check_rounds, start
 from ucljax.simulation.ladder import checkpoints
+from ucljax.simulation.loop import Progress
+from ucljax.simulation.rollouts import Rollout
 
 
 class Run(NamedTuple):
@@ -37,6 +39,14 @@ class Run(NamedTuple):
     epsilons: Float[Array, " E"]
     smallest_gap: Float[Array, ""]
     leap: Float[Array, ""]  # η; above 0 the run is an approximation
+    empty_sets: Integer[Array, " *C"] | None = None  # of the row and exact planners
+    # With the rollout gap, `mistakes` and `regret` are estimates, and these come with them.
+    mistakes_error: Float[Array, "*C E"] | None = None  # from probing only some rounds
+    regret_error: Float[Array, " *C"] | None = None
+    mistakes_low: Integer[Array, "*C E"] | None = None  # if no undecided probe is a mistake
+    mistakes_high: Integer[Array, "*C E"] | None = None  # if each is
+    policy_mistakes: Integer[Array, "*C E"] | None = None
+    policy_regret: Float[Array, " *C"] | None = None
 
 
 @jax.jit
@@ -48,14 +58,22 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
     inside = agent.covers(progress.agent_state, task, setup.mdp.theta)
     if inside is not None:
         progress = progress._replace(covered=progress.covered & inside)
-    checksum = tally.regret + setup.solution.value.sum() + setup.thresholds.sum() + leap
-    sound = agent.sound(progress.agent_state, task) & jnp.isfinite(checksum)
-    counts, usage = jnp.where(sound, tally.counts, -1), agent.usage(progress.agent_state)
-    return Carry(setup, progress), Run(
+    probes, usage = progress.probes, agent.usage(progress.agent_state)
+    chosen = tally if probes is None else probes.tally
+    checksum = tally.regret + chosen.regret + setup.solution.value.sum() + setup.thresholds.sum()
+    sound = agent.sound(progress.agent_state, task) & jnp.isfinite(checksum + leap)
+
+    def counted(counts: Array) -> Array:
+        return jnp.where(sound, counts, -1)
+
+    def summed(regret: Array) -> Array:
+        return jnp.where(sound, task.units.scale * regret, jnp.nan)
+
+    run = Run(
         rounds=progress.round,
-        mistakes=counts[:-1],
-        regret=jnp.where(sound, task.units.scale * tally.regret, jnp.nan),
-        suboptimal=counts[-1],
+        mistakes=counted(chosen.counts[:-1]),
+        regret=summed(chosen.regret),
+        suboptimal=counted(tally.counts[-1]),
         covered=None if inside is None else progress.covered,
         ok=sound & (progress.unconverged == 0) & (usage.overflow == 0),
         active_levels=usage.active_levels,
@@ -67,7 +85,18 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
         epsilons=setup.epsilons,
         smallest_gap=task.units.scale * setup.solution.smallest_gap,
         leap=leap,
+        empty_sets=usage.empty_sets,
     )
+    if probes is not None:
+        run = run._replace(
+            mistakes_error=jnp.where(sound, jnp.sqrt(probes.variance[:-1]), jnp.nan),
+            regret_error=summed(jnp.sqrt(probes.variance[-1])),
+            mistakes_low=counted(probes.low[:-1]),
+            mistakes_high=counted(probes.high[:-1]),
+            policy_mistakes=counted(tally.counts[:-1]),
+            policy_regret=summed(tally.regret),
+        )
+    return Carry(setup, progress), run
 
 
 def simulate(
@@ -77,6 +106,7 @@ def simulate(
     rounds: int = 10_000,
     epsilons: Sequence[float] | Float[ArrayLike, " E"] | None = None,
     leap: ArrayLike = 0.0,
+    gap: str | Rollout = "policy",
 ) -> Run:
     """Run one agent on one model, along one trajectory. Batch it with `jax.vmap`.
 
@@ -87,12 +117,14 @@ def simulate(
         rounds: the length of the run; static, since it sets the number of checkpoints.
         epsilons: the gaps to count mistakes at; by default 0.01 to 10, four to a decade.
         leap: η. 0 plays round by round; above 0, by epochs whose expected gain is at most η.
+        gap: "policy" holds each round's policy for ever. "rollout", or a `Rollout`, estimates
+            the value of the agent that goes on learning.
     """
     if is_traced(rounds):
         raise ValueError("rounds must be a Python number; to trace it, use start and advance")
     check_rounds(rounds, mdp.task.dtype)
     checked("rounds", rounds, lambda n: (n >= 1) & (n % 1 == 0), "a whole number, at least 1")
-    carry = start(key, mdp, agent, epsilons, leap)
+    carry = start(key, mdp, agent, epsilons, leap, gap)
     return _climb(carry, np.array(checkpoints(int(rounds))))
 
 

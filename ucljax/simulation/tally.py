@@ -17,6 +17,17 @@ class Tally(NamedTuple):
     regret_error: Float[Array, ""]  # Kahan's compensation, which float32 needs
 
 
+class Probes(NamedTuple):
+    """Totals of the rollout gap, in which each probed round stands for its whole stratum."""
+
+    covered: Integer[Array, ""]  # the rounds that probes stand for
+    tally: Tally
+    low: Integer[Array, " E+1"]  # the counts if no undecided probe is a mistake
+    high: Integer[Array, " E+1"]  # and if each is
+    last: Float[Array, " E+1"]  # whether the last probe was a mistake at each ε, then its gap
+    variance: Float[Array, " E+1"]  # of the counts, then of the regret
+
+
 def empty_tally(thresholds: Float[Array, " E"]) -> Tally:
     """The totals before round one."""
     zero = jnp.zeros((), thresholds.dtype)

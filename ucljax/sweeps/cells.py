@@ -15,7 +15,8 @@ from ucljax.agents.protocol import Agent
 from ucljax.mdp.batching import stack
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import DEFAULT_EPSILONS, check_rounds, checked_leap
-from ucljax.sweeps.sources import RANDOM_FAMILIES, Source, agent_of, family_of
+from ucljax.simulation.rollouts import Rollout
+from ucljax.sweeps.sources import AGENTS, RANDOM_FAMILIES, Source, agent_of, family_of
 from ucljax.sweeps.study import RESERVED, Axes, Scalar, Study
 
 _MODEL_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "model"]
@@ -42,12 +43,19 @@ class Cell:
     tol: float | None
     dtype: str
     epsilons: tuple[float, ...]
+    rollout: Rollout | None = None
     pad_to: int | None = None
 
     @property
     def leap(self) -> float:
         """η."""
         return float(self.options["leap"])
+
+    @property
+    def ignored(self) -> list[str]:
+        """The recorded options that only other agents take."""
+        taken = {"agent", "leap", *self.family.parameters, *self.agent_source.parameters}
+        return [name for name in self.options if name not in taken]
 
     def agent(self) -> Agent[Any]:
         """The cell's agent."""
@@ -104,10 +112,17 @@ def cells_of(study: Study) -> list[Cell]:
     agents = {spec: agent_of(spec) for spec in specs}
     if len({agent.name for agent in agents.values()}) < len(agents):
         raise ValueError("two agents have one name; give each a function of its own")
-    _check_options({name for grid in grids for name in grid}, family, list(agents.values()))
+    given_names = {name for grid in grids for name in grid} - _RUN_OPTIONS.keys()
+    if any(set(grid.get("planner", ())) - {"closed-form"} for grid in grids):
+        given_names.add("planner")
+    _check_options(given_names, family, list(agents.values()))
+    sizes = {"forks": study.rollout_forks, "probes": study.rollout_probes}
+    rollout = Rollout(**{k: n for k, n in sizes.items() if n}) if study.gap == "rollout" else None
 
     # Every plain default is recorded, so that giving it later names the same cell.
+    # Built-in agents all record the same ones, so that adding one to a study moves no cell.
     sources = [family, *agents.values()]
+    shared = [agent_of("upac-uclk")] if any(a.name in AGENTS for a in agents.values()) else []
     own = [n for s in sources for n in s.parameters if n not in {*Study.model_fields, *RESERVED}]
     cells: dict[str, Cell] = {}
     for grid in grids:
@@ -115,10 +130,10 @@ def cells_of(study: Study) -> list[Cell]:
             given = _RUN_OPTIONS | dict(zip(grid, values, strict=True))
             agent = agents[given["agent"]]
             options = _defaults(family, [*_MODEL_OPTIONS, *own])
-            for source in [*agents.values(), agent]:  # an agent's own defaults come last
+            for source in [*shared, *agents.values(), agent]:  # an agent's own defaults come last
                 options |= _defaults(source, [*_AGENT_OPTIONS, *own])
             options |= given | {"agent": agent.name}
-            cell = Cell(family, agent, options, study.instance, study.tol, study.dtype, ())
+            cell = Cell(family, agent, options, study.instance, study.tol, study.dtype, (), rollout)
             cells[repr(sorted(options.items()))] = cell
 
     listed = list(cells.values())
@@ -134,7 +149,7 @@ def cells_of(study: Study) -> list[Cell]:
     epsilons = study.epsilon or tuple(span * epsilon for epsilon in DEFAULT_EPSILONS)
     listed = [dataclasses.replace(cell, epsilons=epsilons) for cell in _padded(listed)]
     for cell in listed:
-        checked_leap(cell.leap, cell.dtype, cell.outline.task.states)
+        checked_leap(cell.leap, cell.dtype, cell.outline.task.states, cell.agent())
         cell.agent().check(
             float(cell.options.get("gamma", gamma)), cell.dtype, min(epsilons) / scale
         )
@@ -147,7 +162,7 @@ def _defaults(source: Source, names: list[str]) -> dict[str, Any]:
 
 
 def _check_options(given: set[str], family: Source, agents: list[Source]) -> None:
-    for name in sorted(given - _RUN_OPTIONS.keys()):
+    for name in sorted(given):
         if name in _MODEL_OPTIONS:
             takers = [family]
         else:

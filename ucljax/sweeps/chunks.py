@@ -14,8 +14,10 @@ from jaxtyping import Array, Integer
 
 from ucljax.agents.protocol import Agent
 from ucljax.mdp.model import MDP
-from ucljax.simulation.carry import Carry, Progress, Setup, advance, start
+from ucljax.simulation.carry import Carry, advance, start
 from ucljax.simulation.ladder import checkpoints, is_rung
+from ucljax.simulation.loop import Progress, Setup
+from ucljax.simulation.rollouts import Rollout
 from ucljax.simulation.run import Run, measure
 from ucljax.sweeps.cells import Cell, seed_keys
 
@@ -42,7 +44,7 @@ class Part:
 
     measured: dict[int, Arrays] = dataclasses.field(default_factory=dict)  # by round
     carry: Arrays | None = None
-    # Leaping towards a final round that is off the ladder cuts an epoch short, as a longer run
+    # A final round that is off the ladder cuts an epoch or a stratum short, as a longer run
     # would not. Such a carry is kept apart, and serves only runs that end at `detour_end`.
     detour: Arrays | None = None
     detour_end: int = 0
@@ -53,17 +55,21 @@ class Part:
 
 
 def start_batch(
-    seeds: Integer[Array, " N"], models: MDP, agent: Agent[Any], epsilons: Array, leap: Any
+    seeds: Integer[Array, " N"],
+    models: MDP,
+    agent: Agent[Any],
+    epsilons: Array,
+    leap: Any,
+    rollout: Rollout | None,
 ) -> Carry:
     """`start` for a batch of seeds; `leap` is None for round by round."""
-    return jax.vmap(lambda key, mdp: start(key, mdp, agent, epsilons, 0 if leap is None else leap))(
-        seed_keys(seeds)[1], models
-    )
+    rest = (agent, epsilons, 0 if leap is None else leap, rollout or "policy")
+    return jax.vmap(lambda key, mdp: start(key, mdp, *rest))(seed_keys(seeds)[1], models)
 
 
-def start_arguments(cell: Cell) -> tuple[Agent[Any], np.ndarray, float | None]:
+def start_arguments(cell: Cell) -> tuple[Agent[Any], np.ndarray, float | None, Rollout | None]:
     """The arguments of `start_batch` that a cell fixes."""
-    return cell.agent(), np.array(cell.epsilons), cell.leap or None
+    return cell.agent(), np.array(cell.epsilons), cell.leap or None, cell.rollout
 
 
 _start_batch = jax.jit(start_batch)
@@ -160,7 +166,7 @@ def play(
     pace, going, detour = _Pace(), True, False
     for checkpoint in (c for c in checkpoints(chunk.rounds) if c >= first.max()):
         rung = is_rung(checkpoint)
-        detour = cell.leap > 0 and not rung
+        detour = (cell.leap > 0 or cell.rollout is not None) and not rung
         if detour and not on_detour:
             keep(detour=False)
         until = np.where(lanes < count, checkpoint, 0)

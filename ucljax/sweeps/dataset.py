@@ -15,7 +15,7 @@ import xarray as xr
 
 from ucljax.simulation.ladder import checkpoints
 from ucljax.sweeps.store import DATASET, FORMAT_VERSION, Manifest, Store, StoredCell, replacing
-from ucljax.sweeps.variables import REAL, VARIABLES
+from ucljax.sweeps.variables import REAL, ROLLOUT_VARIABLES, TIGHTENING_VARIABLES, VARIABLES
 
 _BLOCK_BYTES = 2**23
 _EAGER_BYTES = 2**28  # a larger dataset is read from disk on demand
@@ -52,10 +52,21 @@ def _grid(
     return coordinates | {name: ((name,), _labels(axes[name])) for name in swept}, swept, positions
 
 
+def _variables(manifest: Manifest) -> dict[str, Any]:
+    tightened = any(cell.options["planner"] != "closed-form" for cell in manifest.cells)
+    probed = manifest.settings["gap"] == "rollout"
+    return (
+        VARIABLES
+        | (TIGHTENING_VARIABLES if tightened else {})
+        | (ROLLOUT_VARIABLES if probed else {})
+    )
+
+
 def _blocks(
     store: Store,
     cell: StoredCell,
     within: range | None,
+    variables: dict[str, Any],
     sizes: dict[str, int],
     rounds: list[int],
     rows: int,
@@ -70,19 +81,21 @@ def _blocks(
         if pieces and (not wanted or wanted.start != end or end - first >= rows):
             yield (
                 first,
-                {name: np.concatenate([piece[name] for piece in pieces]) for name in VARIABLES},
+                {name: np.concatenate([piece[name] for piece in pieces]) for name in variables},
             )
             pieces = []
         if not wanted:
             return
         piece = {
             name: np.full((len(seeds), *(sizes[d] for d in dims)), np.nan)
-            for name, (dims, _) in VARIABLES.items()
+            for name, (dims, _) in variables.items()
         }
         measured = store.read_part(cell.name, seeds).measured
         for column, round_ in enumerate(rounds):
             for name, values in measured.get(round_, {}).items():
-                if "round" in VARIABLES[name][0]:
+                if name not in variables:
+                    continue
+                if "round" in variables[name][0]:
                     piece[name][:, column] = values
                 elif name == "smallest_gap":
                     piece[name][:] = values
@@ -115,7 +128,8 @@ def write_dataset(
     }
     coordinates |= {name: ((name,), np.asarray(values)) for name, values in axes.items()}
     sizes = {name: len(coordinates[name][1]) for name in [*dims, *axes]}
-    rows = max(1, _BLOCK_BYTES // (8 * sizes["round"] * (sizes["epsilon"] + len(VARIABLES))))
+    variables = _variables(manifest)
+    rows = max(1, _BLOCK_BYTES // (8 * sizes["round"] * (sizes["epsilon"] + len(variables))))
 
     attributes = {
         "format_version": FORMAT_VERSION,
@@ -135,7 +149,7 @@ def write_dataset(
     }
     xr.Dataset(coords=coordinates, attrs=attributes).to_netcdf(path, engine="h5netcdf")
     with h5netcdf.File(path, "a") as file:
-        for name, (own, description) in VARIABLES.items():
+        for name, (own, description) in variables.items():
             variable = file.create_variable(
                 name,
                 (*dims, "seed", *own),
@@ -150,7 +164,7 @@ def write_dataset(
             variable.attrs["long_name"] = description
     with h5py.File(path, "a") as file:
         for cell, position in zip(manifest.cells, positions, strict=True):
-            for first, block in _blocks(store, cell, within, sizes, rounds, rows):
+            for first, block in _blocks(store, cell, within, variables, sizes, rounds, rows):
                 row = int(np.searchsorted(seeds, first))
                 for name, values in block.items():
                     encoded = (

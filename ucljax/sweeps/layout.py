@@ -111,7 +111,11 @@ def result_bytes(cell: Cell, rounds: int) -> int:
     return (
         8
         * len(checkpoints(rounds))
-        * (len(cell.epsilons) + int(cell.options.get("levels", 0)) + 10)
+        * (
+            len(cell.epsilons) * (5 if cell.rollout else 1)
+            + int(cell.options.get("levels", 0))
+            + 10
+        )
     )
 
 
@@ -124,6 +128,7 @@ def enrol(study: Study, cells: list[Cell], widths: list[int], stored: Manifest |
         "epsilon": list(first.epsilons),
         "tol": study.tol,
         "gap": study.gap,
+        "rollout": first.rollout and dataclasses.asdict(first.rollout),
         "dtype": study.dtype,
     }
     sources = [first.family, *(cell.agent_source for cell in cells)]
@@ -134,9 +139,9 @@ def enrol(study: Study, cells: list[Cell], widths: list[int], stored: Manifest |
         else Manifest(settings=settings, sources={}, listed=False)
     )
     conflicts = [
-        f"{name} is {manifest.settings[name]} there and {value} here"
+        f"{name} is {manifest.settings.get(name)} there and {value} here"
         for name, value in settings.items()
-        if manifest.settings[name] != value
+        if manifest.settings.get(name) != value
     ] + [
         f"{name} has changed since"
         for name, digest in prints.items()

@@ -14,7 +14,12 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ucljax import envs
+from ucljax.agents.mbie import mbie_eb
+from ucljax.agents.psrl import psrl
+from ucljax.agents.uclk import uclk
+from ucljax.agents.uclk_plus import uclk_plus
 from ucljax.agents.upac import upac_uclk
+from ucljax.agents.vtr import ucrl_vtr
 from ucljax.core.names import nearest
 from ucljax.envs.files import from_arrays, read_arrays
 from ucljax.envs.gym import read_table
@@ -31,7 +36,14 @@ FIXED_FAMILIES: dict[str, Callable[..., MDP]] = {
     "riverswim": envs.riverswim,
     "sixarms": envs.sixarms,
 }
-AGENTS: dict[str, Callable[..., Any]] = {"upac-uclk": upac_uclk}
+AGENTS: dict[str, Callable[..., Any]] = {
+    "upac-uclk": upac_uclk,
+    "uclk": uclk,
+    "uclk-plus": uclk_plus,
+    "ucrl-vtr": ucrl_vtr,
+    "psrl": psrl,
+    "mbie-eb": mbie_eb,
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,12 +11,12 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ucljax.core.names import tidy_keys
-from ucljax.sweeps.variables import VARIABLES
+from ucljax.sweeps.variables import ALL_VARIABLES
 
 MAX_CELLS = 10_000
 MAX_RUNS = 10**7
 
-RESERVED = ("seed", "round", "level", "pad_to", *VARIABLES)
+RESERVED = ("seed", "round", "level", "pad_to", *ALL_VARIABLES)
 
 Item = TypeVar("Item")
 Scalar = bool | int | float | str
@@ -114,6 +114,7 @@ Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Seed = Annotated[Whole, Field(ge=0, le=2**53)]
 Source = Annotated[str | Callable[..., Any], BeforeValidator(_name)]
+Planner = Annotated[Literal["closed-form", "row", "exact"], BeforeValidator(_name)]
 Own = Grid[Annotated[Scalar, BeforeValidator(_typed)]]
 
 
@@ -131,7 +132,9 @@ class Axes(pydantic.BaseModel):
     d: Grid[Annotated[Whole, Field(ge=1, le=10**5)]] | None = _option("model", "features (8)")
     gamma: Grid[Annotated[Real, Field(ge=0, lt=1)]] | None = _option("model", "discount (0.9)")
     separation: Grid[Positive] | None = _option("model", "hard's Delta (half of its limit)")
-    agent: Grid[Source] | None = _option("agent", "a name or module:function (upac-uclk)")
+    agent: Grid[Source] | None = _option(
+        "agent", "upac-uclk (default), uclk, uclk-plus, ucrl-vtr, psrl, mbie-eb or module:function"
+    )
     radius_scale: Grid[Annotated[Real, Field(ge=0)]] | None = _option(
         "agent", "multiplies the confidence radius (1)"
     )
@@ -139,9 +142,7 @@ class Axes(pydantic.BaseModel):
         "agent", "failure probability (0.05)"
     )
     ridge: Grid[Positive] | None = _option("agent", "regulariser (1)")
-    planner: Grid[Annotated[Literal["closed-form"], BeforeValidator(_name)]] | None = _option(
-        "agent", "the optimistic bound (closed-form)"
-    )
+    planner: Grid[Planner] | None = _option("agent", "closed-form (default), row or exact")
     centred: Grid[bool] | None = _option("agent", "true or false (true)")
     levels: Grid[Annotated[Whole, Field(ge=1, le=1000)]] | None = _option(
         "agent", "size of the stack of levels (40)"
@@ -181,8 +182,14 @@ class Study(Axes):
     epsilon: Annotated[Grid[Positive], Field(max_length=1000)] | None = _option(
         "run", "the gaps to count mistakes at (0.01 to 10 times the reward range)"
     )
-    gap: Annotated[Literal["policy"], BeforeValidator(_name)] = _option(
-        "run", "how a round's gap is measured (policy)", "policy"
+    gap: Annotated[Literal["policy", "rollout"], BeforeValidator(_name)] = _option(
+        "run", "policy (default), or rollout: that of the agent that goes on learning", "policy"
+    )
+    rollout_forks: Annotated[Whole, Field(ge=2, le=10**6)] | None = _option(
+        "run", "forks at each probed round (32)"
+    )
+    rollout_probes: Annotated[Whole, Field(ge=1, le=1000)] | None = _option(
+        "run", "probed rounds from one checkpoint to the next (4)"
     )
     dtype: Annotated[Literal["float64", "float32"], BeforeValidator(_name)] = _option(
         "run", "float64 or float32 (float64)", "float64"
@@ -208,6 +215,8 @@ class Study(Axes):
                 f"{cells:,} cells of {self.seeds:,} seeds make {cells * self.seeds:,} runs; "
                 f"the limit is {MAX_RUNS:,}"
             )
+        if self.gap != "rollout" and (self.rollout_forks or self.rollout_probes):
+            raise ValueError("rollout-forks and rollout-probes need gap = rollout")
         if self.shard and not self.out:
             raise ValueError("shard needs out, the store that all shards write to")
         return self

@@ -13,7 +13,7 @@ from ucljax.sweeps.runner import Job
 from ucljax.sweeps.settling import settled
 from ucljax.sweeps.store import cell_name
 
-_UNDECIDED_SHARE = 0.25
+_UNDECIDED_SHARE = 0.1
 _COUNTS = ("mistakes", "suboptimal")
 
 
