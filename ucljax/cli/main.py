@@ -69,7 +69,7 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
         "--epsilon",
         type=float,
         metavar="X",
-        help="the measured epsilon to count mistakes at (the least at which most cells settled)",
+        help="the measured epsilon to count mistakes at (the smallest that can be fitted)",
     )
     report.add_argument("--json", action="store_true", help="print the statistics as JSON")
 

@@ -5,14 +5,17 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ucljax.report import figures
 from ucljax.report.drawing import legible
-from ucljax.report.inference import LAWS, fitted_quantities
+from ucljax.report.inference import fitted_quantities
 from ucljax.report.labels import QUANTITIES
-from ucljax.report.lines import GAP, Line, envelopes, lines_along, rivals
+from ucljax.report.lines import GAP, Line, envelopes, gaps_differ, lines_along, rivals
 from ucljax.report.results import Cell, Options, Results, groups
 
 _MOST_PANELS = 4
+_MOST_FIGURES = 32  # drawing takes most of the time of a report
 _MOST_ROWS = 40
 
 
@@ -75,7 +78,7 @@ def _against_options(results: Results) -> Iterator[Topic]:
         axis = "H" if option == "gamma" else option
         name = axis if re.fullmatch(r"[a-z0-9_]{1,40}|H", axis) else f"option-{number}"
         for quantity in dict.fromkeys(["mistakes", *fitted_quantities(option), "regret"]):
-            fitted = quantity in fitted_quantities(option) and option in LAWS
+            fitted = quantity in fitted_quantities(option)
             yield Topic(
                 f"{quantity}-vs-{name}",
                 f"{QUANTITIES[quantity].capitalize()} against {axis}",
@@ -111,13 +114,19 @@ def _coverage(results: Results) -> Topic:
     covered = figures.with_sets(results)
     caption = "Whether θ* lay in every set at every checkpoint, with Clopper-Pearson intervals."
     topic = Topic("coverage", "Coverage", caption, figures.coverage, [])
-    for option in sorted(results.swept, key=lambda name: name != "radius_scale"):
-        lines = lines_along(covered, option)
-        if len({cell for line in lines for cell in line.cells}) == len(covered.cells) and (
-            any(len(line.cells) > 3 for line in lines) or len(covered.cells) > _MOST_ROWS
-        ):
-            draw = functools.partial(figures.coverage, option=option)
-            return topic._replace(draw=draw, panels=_of_lines(results, lines))
+    spanning = {
+        option: lines
+        for option in results.swept
+        if (lines := lines_along(covered, option))
+        and len({cell for line in lines for cell in line.cells}) == len(covered.cells)
+    }
+    lengths = {option: max(len(line.cells) for line in lines) for option, lines in spanning.items()}
+    option = "radius_scale"
+    if lengths.get(option, 0) < 3:
+        option = max(lengths, key=lengths.__getitem__, default=option)
+    if lengths.get(option, 0) >= 3:
+        draw = functools.partial(figures.coverage, option=option)
+        return topic._replace(draw=draw, panels=_of_lines(results, spanning[option]))
     rows = _of_rows([[cell] for cell in covered.cells])
     return topic._replace(panels=rows, rows=lambda panel: len(panel.cells))
 
@@ -125,6 +134,7 @@ def _coverage(results: Results) -> Topic:
 def topics(results: Results) -> list[tuple[Topic, int]]:
     """The topics that have panels, each with the number of cells that did not fit in them."""
     by_cell = _of_cells(results, results.cells)
+    spread = [p for p in by_cell if gaps_differ(np.concatenate([cell.gaps for cell in p]))]
     found = [
         Topic(
             "mistakes-vs-epsilon",
@@ -140,7 +150,7 @@ def topics(results: Results) -> list[tuple[Topic, int]]:
             "A model makes all its suboptimal rounds at ε just below its smallest gap, so the "
             "1/ε² law shows across models.",
             figures.envelope,
-            _of_lines(results, envelopes(results)) or by_cell,
+            _of_lines(results, envelopes(results)) or spread or by_cell[:1],
         ),
         *(
             Topic(
@@ -163,8 +173,11 @@ def topics(results: Results) -> list[tuple[Topic, int]]:
         ),
         _coverage(results),
     ]
-    return [
-        (t._replace(panels=t.panels[:_MOST_PANELS]), sum(map(len, t.panels[_MOST_PANELS:])))
-        for t in found
-        if t.panels
-    ]
+    most = _MOST_PANELS
+    while most > 1 and sum(len(topic.panels[:most]) for topic in found) > _MOST_FIGURES:
+        most -= 1
+
+    def omitted(topic: Topic) -> int:
+        return len(set().union(*topic.panels[most:]).difference(*topic.panels[:most]))
+
+    return [(t._replace(panels=t.panels[:most]), omitted(t)) for t in found if t.panels]

@@ -9,12 +9,13 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.lines import Line2D
 
 from ucljax.report.intervals import Estimate
-from ucljax.report.labels import labels, number, short
+from ucljax.report.labels import labels, number, scientific, short
 from ucljax.report.lines import is_number
 from ucljax.report.results import Options, Results, varying
 
@@ -50,26 +51,32 @@ def legible(options: Sequence[Options]) -> bool:
     return len(options) <= len(COLOURS) or ramp_option(options) is not None
 
 
-def log_axis(ax: Axes, which: str, values: Any = None) -> None:
-    """A logarithmic axis, with ticks at `values` if few. A zero among them gets a place too."""
-    set_scale, axis = (ax.set_xscale, ax.xaxis) if which == "x" else (ax.set_yscale, ax.yaxis)
-    places = np.unique([] if values is None else values)
-    if (places <= 0).any():
-        set_scale("symlog", linthresh=np.abs(places[places != 0]).min(initial=1), linscale=0.5)
-        return
-    set_scale("log")
-    if len(places) < 2:
-        return
+def _log_ticks(axis: Axis, places: Sequence[float]) -> None:
+    """Few ticks in plain text, which costs a third of what Matplotlib's own do to draw."""
+    low, high = axis.get_view_interval()
+    if high < 1.001 * low:  # values that differ by rounding alone
+        low, high = low / 2, high * 2
+        axis.set_view_interval(low, high, ignore=True)
+    steps = np.diff(np.log(np.unique(places)))
+    locator: ticker.Locator
+    if len(places) and steps.min(initial=math.inf) > steps.sum() / (1.5 * _MOST_TICKS):
+        locator = ticker.FixedLocator(np.unique(places).tolist())
+    elif high < 5 * low:
+        locator = ticker.MaxNLocator(5)
+    else:
+        subs = (1, 2, 5) if high < 50 * low else (1, 3) if high < 500 * low else (1,)
+        locator = ticker.LogLocator(subs=subs, numticks=_MOST_TICKS)
+    axis.set_major_locator(locator)
     axis.set_minor_locator(ticker.NullLocator())
-    axis.set_major_formatter(lambda value, _: number(value))
-    steps = np.diff(np.log(places))
-    if steps.min() > steps.sum() / (1.5 * _MOST_TICKS):
-        axis.set_major_locator(ticker.FixedLocator(places.tolist()))
-    elif places[-1] < 1.5 * places[0]:
-        axis.set_major_locator(ticker.MaxNLocator(4))
-    elif places[-1] < 300 * places[0]:
-        subs = (1, 2, 5) if places[-1] > 5 * places[0] else (1, 1.5, 2, 3, 4, 6, 8)
-        axis.set_major_locator(ticker.LogLocator(subs=subs))
+    powers = high >= 500 * low and not len(places)
+    axis.set_major_formatter(lambda value, _: (scientific if powers else number)(value))
+
+
+def scale_for(values: np.ndarray) -> dict[str, Any]:
+    """The arguments of a logarithmic scale, which has a linear stretch if a value needs one."""
+    if not (values <= 0).any():
+        return {"value": "log"}
+    return {"value": "symlog", "linthresh": np.abs(values[values != 0]).min(initial=1)}
 
 
 class Canvas:
@@ -90,6 +97,7 @@ class Canvas:
             scale = LogNorm if 0 < 20 * values.min() < values.max() else Normalize
             self.shades = ScalarMappable(scale(values.min(), values.max()), _RAMP)
             self.styles = [{"color": c, "marker": "o"} for c in self.shades.to_rgba(values)]
+        self.x_ticks: Sequence[float] = ()
         self.size = 3.0 if self.ramp else 4.5
 
     def explain(self, text: str, **style: Any) -> None:
@@ -110,9 +118,16 @@ class Canvas:
             self.explain("not settled: a lower bound", **hollow)
 
     def curve(
-        self, series: int, x: Any, estimate: Estimate, marked: Any = np.s_[:], line: str = "-"
+        self,
+        series: int,
+        x: Any,
+        estimate: Estimate,
+        marked: Any = np.s_[:],
+        line: str = "-",
+        *,
+        bars: bool = False,
     ) -> None:
-        """A line with its band, and markers at the indices `marked`."""
+        """A line with its band or bars, and markers at the indices `marked`."""
         colour, y = self.styles[series]["color"], np.asarray(estimate.value, float)
         if self.ax.get_yscale() == "log":
             if (y[marked] == 0).any():
@@ -123,33 +138,35 @@ class Canvas:
             return
         self.drawn.append((x[shown], y[shown]))
         self.ax.plot(x, y, color=colour, linestyle=line, linewidth=0.8 if self.ramp else 1.3)
-        if shown.sum() == 1:  # a band needs two points
-            self.ax.vlines(x[shown], estimate.low[shown], estimate.high[shown], colors=[colour])
-        opacity = 0.08 if self.ramp else 0.18
-        self.ax.fill_between(
-            x, estimate.low, estimate.high, where=shown, color=colour, alpha=opacity, linewidth=0
-        )
+        low, high = estimate.low, estimate.high
+        if bars or shown.sum() == 1:  # a band needs two points
+            self.ax.vlines(x[shown], low[shown], high[shown], colors=[colour], linewidth=1)
+        else:
+            opacity = 0.08 if self.ramp or line != "-" else 0.2
+            self.ax.fill_between(x, low, high, shown, color=colour, alpha=opacity, linewidth=0)
         settled = np.broadcast_to(estimate.settled, y.shape)
         self.points(series, x[marked], y[marked], settled[marked])
 
     def rollout_range(self, series: int, x: Any, y: Any, marker: str = "_") -> None:
         """Ticks at the least and the most that noisy rollouts allow."""
-        self.ax.plot(x, y, linestyle="", marker=marker, color=self.styles[series]["color"], ms=8)
+        counts = x if marker == "|" else y
+        colour = self.styles[series]["color"]
+        self.ax.plot(x[counts > 0], y[counts > 0], marker, color=colour, markersize=8)
         self.explain("rollout range", marker=marker)
 
-    def guide(self, slope: float, text: str, line: str = ":") -> None:
+    def guide(self, slope: float, text: str, line: Any = ":") -> None:
         """A power law that passes just above the data."""
         if not self.drawn:
             return
         x, y = np.concatenate(self.drawn, axis=1)
-        if x.min() == x.max():
+        if x.max() < 1.001 * x.min():
             return
         nearest = np.argmax(np.log(y) - slope * np.log(x))
         anchor, ends = (x[nearest], 1.5 * y[nearest]), np.array([x.min(), x.max()])
-        # Only the anchor may widen the limits: a steep guide would flatten the data.
+        # The guide may widen the limits only a little: a steep one would flatten the data.
         heights = anchor[1] * (ends / anchor[0]) ** slope
         self.ax.add_artist(Line2D(ends, heights, color=_GREY, linestyle=line, linewidth=1.1))
-        self.ax.update_datalim([anchor])
+        self.ax.update_datalim([(anchor[0], min(heights.max(), 5 * anchor[1]))])
         self.ax.autoscale_view()
         self.explain(text, linestyle=line, linewidth=1.1)
 
@@ -166,11 +183,17 @@ class Canvas:
         if not self.drawn:
             ax.set(xscale="linear", yscale="linear", xticks=[], yticks=[])
             ax.text(0.5, 0.5, "nothing above zero to draw", ha="center", transform=ax.transAxes)
-        entries = list(self.key.items())
+        for axis, places in ((ax.xaxis, self.x_ticks), (ax.yaxis, ())):
+            if axis.get_scale() == "log":
+                _log_ticks(axis, places)
+        # Remarks that have no mark come last.
+        entries = sorted(self.key.items(), key=lambda e: e[1].get_marker() == e[1].get_linestyle())
         if self.ramp:
             bar = ax.figure.colorbar(
                 self.shades, cax=ax.inset_axes((beside + 0.02, 0, 0.035, 0.55))
             )
+            if isinstance(self.shades.norm, LogNorm):
+                _log_ticks(bar.ax.yaxis, ())
             bar.set_label(literal(short(self.ramp)))
         elif named:
             entries[:0] = [

@@ -8,11 +8,11 @@ import xarray as xr
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from ucljax.report.drawing import Canvas, literal, log_axis
+from ucljax.report.drawing import Canvas, literal, scale_for
 from ucljax.report.inference import LAWS, fit, fitted_quantities
 from ucljax.report.intervals import Estimate
-from ucljax.report.labels import QUANTITIES, coverage_text, exponent_text, labels
-from ucljax.report.lines import GAP, GAP_TOLERANCE, Line, envelopes, lines_along
+from ucljax.report.labels import QUANTITIES, coverage_text, exponent_text, labels, number
+from ucljax.report.lines import GAP, Line, envelopes, gaps_differ, lines_along
 from ucljax.report.results import ROLLOUT_RANGE, Cell, Results, groups, results_of, varying
 
 Data = xr.Dataset | Results
@@ -22,12 +22,12 @@ _SCATTERED_SEEDS = 1500
 _COVERAGE = "share of seeds that kept coverage"
 
 
-def _name(results: Results, quantity: str) -> str:
+def _name(results: Results, quantity: str, *, at_epsilon: bool = True) -> str:
     if quantity not in QUANTITIES:
         raise ValueError(f"quantity must be one of {', '.join(QUANTITIES)}, got {quantity!r}")
     name = QUANTITIES[quantity]
-    if quantity == "mistakes":
-        name = rf"mistakes $N_\varepsilon$ at ε = {results.epsilon:g}"
+    if quantity == "mistakes" and at_epsilon:
+        name += f" at ε = {number(results.epsilon)}"
     estimated = results.attributes.get("gap") == "rollout" and quantity != "suboptimal"
     return f"{name} (estimated)" if estimated else name
 
@@ -51,8 +51,11 @@ def _canvas(ax: Axes, results: Results, series: Sequence[Cell] | Sequence[Line])
 
 
 def _draw_lines(canvas: Canvas, results: Results, lines: Sequence[Line], quantity: str) -> None:
+    places = np.concatenate([line.x for line in lines])
+    canvas.ax.set_xscale(**scale_for(places))
+    canvas.x_ticks = () if lines[0].along == GAP else places.tolist()
     for index, line in enumerate(lines):
-        canvas.curve(index, line.x, _means(line.cells, quantity))
+        canvas.curve(index, line.x, _means(line.cells, quantity), bars=quantity == "coverage")
         for name in ROLLOUT_RANGE:
             if quantity == "mistakes" and name in line.cells[0].curves:
                 canvas.rollout_range(index, line.x, _means(line.cells, name).value)
@@ -82,7 +85,7 @@ def mistakes_against_epsilon(data: Data, ax: Axes) -> None:
             if name in cell.curves:
                 canvas.rollout_range(index, x, cell.curves[name].value[-1, order])
     canvas.guide(-2, "theorem: 1/ε²")
-    canvas.finish("ε", _name(results, "mistakes").replace(f" at ε = {results.epsilon:g}", ""))
+    canvas.finish("ε", _name(results, "mistakes", at_epsilon=False))
 
 
 def envelope(data: Data, ax: Axes) -> None:
@@ -94,19 +97,24 @@ def envelope(data: Data, ax: Axes) -> None:
     lines = envelopes(results)
     canvas = _canvas(ax, results, lines or results.cells)
     ax.set(xscale="log", yscale="log")
-    _draw_lines(canvas, results, lines, "suboptimal")
+    if lines:
+        _draw_lines(canvas, results, lines, "suboptimal")
+    else:
+        canvas.explain("no fit: no option moves the gap alone")
     for index, cell in enumerate([] if lines else results.cells):
         if not 0 < cell.gap < math.inf:
             continue
         canvas.curve(index, np.array([cell.gap]), _means([cell], "suboptimal"))
         shown = slice(max(1, _SCATTERED_SEEDS // len(results.cells)))
         gaps, counts = cell.gaps[shown], cell.finals["suboptimal"][shown]
-        if gaps.max() > GAP_TOLERANCE * gaps.min():
+        visible = (counts > 0) & (gaps > 0)
+        if visible.any() and gaps_differ(gaps):
             steady = cell.mean("suboptimal").settled
-            style = canvas.styles[index] | {"marker": "." if steady else "2", "linestyle": ""}
-            ax.plot(gaps[counts > 0], counts[counts > 0], ms=4, alpha=0.45, zorder=1, **style)
+            marker, colour = "." if steady else "2", canvas.styles[index]["color"]
+            canvas.drawn.append((gaps[visible], counts[visible]))
+            ax.plot(*canvas.drawn[-1], marker, color=colour, markersize=4, alpha=0.4, zorder=1)
             text = "one seed's model" + ("" if steady else ": a lower bound")
-            canvas.explain(text, marker=style["marker"])
+            canvas.explain(text, marker=marker)
     canvas.guide(-2, "theorem: 1/ε²")
     canvas.finish("smallest gap", _name(results, "suboptimal"))
 
@@ -121,7 +129,7 @@ def against_rounds(
     for index, cell in enumerate(results.cells):
         canvas.curve(index, cell.rounds.astype(float), cell.curve(quantity), marked=np.s_[-1:])
     if quantity == "regret":
-        canvas.guide(0.5, "theorem: √rounds")
+        canvas.guide(0.5, "slope 1/2")
     canvas.finish("rounds", name)
 
 
@@ -138,8 +146,7 @@ def against_option(
     results = results_of(data, epsilon)
     name, lines = _name(results, quantity), _lines(results, option)
     canvas = _canvas(ax, results, lines)
-    log_axis(ax, "x", np.concatenate([line.x for line in lines]))
-    log_axis(ax, "y")
+    ax.set_yscale("log")
     _draw_lines(canvas, results, lines, quantity)
     if quantity in fitted_quantities(option):
         variable, exponents = LAWS[option]
@@ -183,10 +190,7 @@ def agents(
     shared, names = labels(results, [part(row[0], of_model=False) for row in rows])
     canvas.title = ", ".join(filter(None, [canvas.title, shared]))
     row_of = {cell: index for index, row in enumerate(rows) for cell in row}
-    if (_means(results.cells, quantity).value == 0).any():
-        ax.set_xscale("symlog", linthresh=1)
-    else:
-        ax.set_xscale("log")
+    ax.set_xscale(**scale_for(np.nan_to_num(_means(results.cells, quantity).value, nan=1)))
     for index, group in enumerate(series):
         cells = [results.cells[i] for i in group]
         places = np.array([row_of[c] for c in cells]) + 0.6 * ((index + 0.5) / len(series) - 0.5)
@@ -212,7 +216,7 @@ def samples_per_level(data: Data, ax: Axes) -> None:
     ax.set_yscale("log")
     for index, cell in enumerate(cells):
         used = np.s_[: len(np.trim_zeros(np.nan_to_num(cell.level_samples.value), "b"))]
-        samples = Estimate(*(field[used] for field in cell.level_samples[:3]))
+        samples = cell.level_samples.at(used)
         canvas.curve(index, np.arange(len(samples.value)) + 1.0, samples)
     ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
     canvas.finish("level", "samples")
@@ -236,7 +240,6 @@ def coverage(data: Data, ax: Axes, option: str | None = None) -> None:
     if option:
         lines = _lines(results, option)
         canvas = Canvas(ax, results, [line.fixed for line in lines])
-        log_axis(ax, "x", np.concatenate([line.x for line in lines]))
         _draw_lines(canvas, results, lines, "coverage")
         axis_labels, rule = (literal(_AXIS_NAMES.get(option, option)), _COVERAGE), ax.axhline
     else:

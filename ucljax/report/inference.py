@@ -9,7 +9,7 @@ from scipy.stats import DegenerateDataWarning
 
 from ucljax.report.intervals import LEAST_BOOTSTRAP_SEEDS, MISSING, Estimate, bootstrapped
 from ucljax.report.labels import describe, number
-from ucljax.report.lines import GAP, GAP_TOLERANCE, Line
+from ucljax.report.lines import GAP, Line, gaps_differ
 from ucljax.report.results import TOTALS, Cell, Results, shared_seeds, varying
 
 # option: (the variable of the power law, the theorem's exponents)
@@ -54,8 +54,7 @@ def _gap_moves(line: Line, seeds: np.ndarray) -> bool:
     """Whether some seed's smallest gap changes along a fit in another variable."""
     if line.along == GAP or GAP in line.fixed or not len(seeds):
         return False
-    gaps = np.array([cell.by_seed(GAP, seeds) for cell in line.cells])
-    return bool((gaps.max(axis=0) > GAP_TOLERANCE * gaps.min(axis=0)).any())
+    return gaps_differ(np.array([cell.by_seed(GAP, seeds) for cell in line.cells]))
 
 
 def _caveats(line: Line, seeds: np.ndarray, exponent: Estimate, local: np.ndarray) -> list[str]:
@@ -91,13 +90,15 @@ def fit(results: Results, line: Line, quantity: str) -> dict[str, Any]:
     exponent = MISSING
     if len(used.cells) < 2:
         caveats = ["no fit: fewer than two counts are settled and above zero"]
-    elif line.along == GAP and used.x[-1] <= GAP_TOLERANCE * used.x[0]:
+    elif line.along == GAP and not gaps_differ(used.x):
         caveats = ["no fit: the settled counts all have the same smallest gap"]
     elif not len(seeds):
         caveats = ["no fit: the cells share no seeds"]
     else:
         exponent, local = _power_law(used, quantity, seeds)
         caveats = _caveats(used, seeds, exponent, local)
+        if quantity == "mistakes" and results.epsilon >= line.fixed.get(GAP, math.inf):
+            caveats.append("ε is not below the smallest gap, so only the worse policies count")
     variable, theorem = LAWS[line.along]
     along = varying([cell.options for cell in line.cells])
     results.fits[key] = {
@@ -135,5 +136,5 @@ def difference(cell: Cell, reference: Cell) -> dict[str, Any]:
             steady = all(c.mean(quantity).settled for c in pair)
             # Counts that are still growing can be compared only at one round.
             if steady or cell.rounds[-1] == reference.rounds[-1]:
-                found[quantity] = Estimate(*(field[row] for field in means[:3]), steady)
+                found[quantity] = means.at(row)._replace(settled=steady)
     return {"seeds": len(seeds), **{name: found[name]._asdict() for name in TOTALS}}

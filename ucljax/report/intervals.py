@@ -25,8 +25,10 @@ class Estimate(NamedTuple):
     settled: Any = True
 
     def at(self, index: Any) -> "Estimate":
-        """Index every field."""
-        return Estimate(*(field[index] for field in self))
+        """Index every field that is an array."""
+        return Estimate(
+            *(field[index] if isinstance(field, np.ndarray) else field for field in self)
+        )
 
 
 MISSING = Estimate(math.nan, math.nan, math.nan, False)

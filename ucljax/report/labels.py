@@ -13,15 +13,20 @@ _SHORT = {"gamma": "γ", "delta": "δ", "separation": "Δ", "radius_scale": "sca
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
+def scientific(value: float) -> str:
+    """Up to three digits times a power of ten."""
+    digits, power = f"{value:.2e}".split("e")
+    digits = f"{float(digits):g}·".removeprefix("1·").replace("-", "−")
+    return f"{digits}10{str(int(power)).translate(_RAISED)}"
+
+
 def number(value: float | None) -> str:
     """Three digits, with a power of ten where that is shorter."""
     if value is None or not math.isfinite(value):
         return "n/a"
     if value == 0 or 1e-3 <= abs(value) < 1e5:
         return (f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}").replace("-", "−")
-    digits, power = f"{value:.2e}".split("e")
-    digits = f"{float(digits):g}·".removeprefix("1·").replace("-", "−")
-    return f"{digits}10{str(int(power)).translate(_RAISED)}"
+    return scientific(value)
 
 
 def exponent_text(value: float, low: float | None, high: float | None) -> str:

@@ -36,6 +36,11 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def gaps_differ(gaps: np.ndarray) -> bool:
+    """Whether gaps differ beyond the tolerance, anywhere down the first axis."""
+    return bool((gaps.max(axis=0) > GAP_TOLERANCE * gaps.min(axis=0)).any())
+
+
 def _grouped(cells: Sequence[Cell], free: Sequence[str]) -> Iterator[tuple[Options, list[Cell]]]:
     for group in groups([cell.options for cell in cells], free):
         fixed = {name: v for name, v in cells[group[0]].options.items() if name not in free}
@@ -57,7 +62,9 @@ def _at_one_gap(cells: list[Cell], option: str) -> Iterator[list[Cell]]:
         gaps = np.array([cell.gap for cell in cells])
         ends = np.searchsorted(gaps, GAP_TOLERANCE * gaps, side="right")
         windows = (cells[start:end] for start, end in enumerate(ends))
-        window = max(windows, key=lambda window: len({cell.options[option] for cell in window}))
+        window = max(
+            windows, key=lambda w: (len({c.options[option] for c in w}), w[0].gap / w[-1].gap)
+        )
         middle = window[len(window) // 2].gap
         nearest_last = sorted(window, key=lambda cell: -abs(cell.gap - middle))
         chosen = {cell.options[option]: cell for cell in nearest_last}
@@ -78,9 +85,12 @@ def lines_along(results: Results, option: str) -> list[Line]:
             for held in _at_one_gap(group, option)
             if len(varying([cell.options for cell in held])) > 1
         ]
+    # Two cells of longer lines can share a separation or a gap by chance.
+    on_longer = {cell for _, group in found if len(group) > 2 for cell in group}
     return [
         Line(option, fixed, sorted(group, key=lambda cell: cell.options[option]))
         for fixed, group in found
+        if len(group) > 2 or on_longer.isdisjoint(group)
     ]
 
 
@@ -90,7 +100,7 @@ def envelopes(results: Results) -> list[Line]:
         Line(GAP, fixed, _with_gaps(group))
         for fixed, group in _grouped(results.cells, _gap_options(results))
     )
-    return [line for line in lines if line.cells and line.x[-1] > GAP_TOLERANCE * line.x[0]]
+    return [line for line in lines if line.cells and gaps_differ(line.x)]
 
 
 def rivals(results: Results) -> list[list[Cell]]:

@@ -23,7 +23,7 @@ from ucljax.sweeps.export import as_text
 PAGE = "report.html"
 
 _TABLES = ("cells", "fits", "differences")
-_STYLE = {"font.size": 9, "pdf.fonttype": 42}  # publishers refuse Matplotlib's Type 3 fonts
+_STYLE = {"font.size": 10, "pdf.fonttype": 42}  # publishers refuse Matplotlib's Type 3 fonts
 _AXIS_INCHES = (3.6, 2.7)
 _ROW_INCHES = 0.22
 _DPI = 300
@@ -34,7 +34,7 @@ def _render(topic: Topic, panel: Results) -> dict[str, bytes]:
     width, height = _AXIS_INCHES
     rows = topic.rows(panel)
     with matplotlib.style.context(["default", _STYLE]):
-        figure = Figure((width, _ROW_INCHES * max(rows, 5) if rows else height), dpi=_DPI)
+        figure = Figure((width, _ROW_INCHES * max(rows, 9) if rows else height), dpi=_DPI)
         topic.draw(panel, figure.add_axes((0, 0, 1, 1)))
         box = figure.get_tightbbox().padded(0.06)  # type: ignore[call-arg]
         buffers = {"png": io.BytesIO(), "pdf": io.BytesIO()}
@@ -87,7 +87,7 @@ def write_report(
     Args:
         data: from `load` or `sweep`, or a selection of it.
         folder: where to write. An earlier report there is replaced, and other files are kept.
-        epsilon: the ε of N_ε; by default the smallest at which most cells can be fitted.
+        epsilon: the ε of N_ε; by default the smallest with two settled counts above zero.
 
     Returns:
         The statistics.

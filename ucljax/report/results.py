@@ -223,13 +223,13 @@ def _model_options(cells: list[Cell], swept: list[str]) -> list[str]:
 
 
 def _column(cells: list[Cell], epsilons: np.ndarray, epsilon: float | None) -> int:
-    """The index of `epsilon`; by default of the smallest ε at which most cells can be fitted."""
+    """The index of `epsilon`; by default of the smallest ε at which a fit is possible."""
     if epsilon is None:
         lasts = (cell.curves["mistakes"].at(-1) for cell in cells)
         usable = np.sum([last.settled & (last.value > 0) for last in lasts], axis=0)
-        return int(np.lexsort((epsilons, -usable))[0])
+        return int(np.lexsort((epsilons, usable < min(2, len(cells))))[0])
     distances = np.abs(epsilons - epsilon)
-    if not distances.min() <= 1e-5 * epsilons[distances.argmin()]:
+    if not distances.min() <= 0.005 * epsilons[distances.argmin()]:  # labels have three digits
         listed = ", ".join(f"{value:g}" for value in epsilons)
         raise ValueError(f"epsilon {epsilon:g} was not measured; these results have {listed}")
     return int(distances.argmin())

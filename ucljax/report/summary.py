@@ -1,5 +1,6 @@
 """The statistics of a study, as plain JSON."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from ucljax.report.inference import LAWS, difference, fit, fitted_quantities
 from ucljax.report.intervals import CONFIDENCE, quantile_ranks
 from ucljax.report.labels import labels
 from ucljax.report.lines import GAP, envelopes, lines_along, rivals
-from ucljax.report.results import FAULTS, ROLLOUT_RANGE, TOTALS, Cell, Results, results_of
+from ucljax.report.results import ROLLOUT_RANGE, TOTALS, Cell, Results, results_of
 
 _NAMED_CELLS = 4
 
@@ -70,6 +71,10 @@ def _approximations(results: Results) -> list[str]:
     ]
 
 
+def _met(fault: str, cell: Cell) -> bool:
+    return bool(np.nansum(cell.finals.get(fault, 0)))
+
+
 def _warnings(results: Results, names: list[str], unstarted: list[str]) -> list[str]:
     def where(test: Callable[[Cell], Any]) -> list[str]:
         return [name for name, cell in zip(names, results.cells, strict=False) if test(cell)]
@@ -99,10 +104,8 @@ def _warnings(results: Results, names: list[str], unstarted: list[str]) -> list[
             lambda c: not ranks(c)[0] and ranks(c)[2]
         ),
     }
-    for fault in FAULTS:
-        affected[_FAULT_NOTICES[fault]] = where(
-            lambda c, fault=fault: np.nansum(c.finals.get(fault, 0))  # type: ignore[misc]
-        )
+    for fault, notice in _FAULT_NOTICES.items():
+        affected[notice] = where(functools.partial(_met, fault))
 
     def listed(cells: list[str]) -> str:
         if len(cells) == len(names):
@@ -118,7 +121,7 @@ def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> d
 
     Args:
         data: from `load` or `sweep`, or a selection of it.
-        epsilon: the ε of N_ε; by default the smallest at which most cells can be fitted.
+        epsilon: the ε of N_ε; by default the smallest with two settled counts above zero.
     """
     results = results_of(data, epsilon)
     _, names = labels(results, [cell.options for cell in results.cells] + results.unstarted)

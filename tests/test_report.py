@@ -1,0 +1,236 @@
+"""The figures, the page and the commands that write them."""
+
+import base64
+import csv
+import json
+import re
+import shutil
+from pathlib import Path
+
+import matplotlib as mpl
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+from numpy.testing import assert_allclose
+
+from tests.helpers import refusal
+from tests.synthetic import dataset, grid, three_lines
+from tests.test_docs import blocks
+from ucljax import report
+from ucljax.cli.main import main
+from ucljax.report import page
+from ucljax.report.contents import topics
+from ucljax.report.results import results_of
+
+STORE = Path(__file__).parent / "data" / "format-1"
+HOSTILE = ["_hidden", r"$\nonsense{$", "<script>alert(1)</script>", "=1+1"]
+
+
+@pytest.fixture
+def store(tmp_path):
+    return shutil.copytree(STORE, tmp_path / "results")
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Rendering takes most of a report's time, and these tests are about the rest."""
+    monkeypatch.setattr(page, "_render", lambda topic, panel: {"png": b"", "pdf": b""})
+
+
+def drawn(figure, data, *arguments, **options):
+    ax = Figure().add_subplot()
+    figure(data, ax, *arguments, **options)
+    return ax
+
+
+def key(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def lines(ax, **style):
+    matching = (
+        line for line in ax.lines if all(mpl.artist.get(line, k) == v for k, v in style.items())
+    )
+    return [line.get_xydata() for line in matching]
+
+
+def slope(points):
+    return np.polyfit(*np.log(points).T, 1)[0]
+
+
+def test_mistakes_against_epsilon():
+    data = dataset([{"separation": 0.9}], seeds=40, epsilons=[1.0, 0.01, 0.1], mean=lambda _: 1e4)
+    ax = drawn(report.mistakes_against_epsilon, data)
+    last = data["mistakes"].isel(cell=0, round=-1).sortby("epsilon")
+    assert_allclose(lines(ax, linestyle="-")[0].T, [last["epsilon"], last.mean("seed")])
+    assert_allclose(lines(ax, linestyle="--")[0][:, 1], np.sort(last, axis=0)[37])
+    assert slope(*lines(ax, linestyle=":")) == pytest.approx(-2)
+    assert "too few seeds for a quantile" in key(
+        drawn(report.mistakes_against_epsilon, data.isel(seed=range(19)))
+    )
+
+
+def test_lines_have_their_laws_and_the_theorems_guides():
+    data = dataset(three_lines(), noise=0)
+    for ax, slopes in [
+        (drawn(report.envelope, data), [-2, -2]),
+        (drawn(report.against_option, data, "d", "suboptimal"), [1.5, 2]),
+        (drawn(report.against_option, data, "gamma"), [4, 4, 6]),
+    ]:
+        found = [points for style in ("-", ":", "-.") for points in lines(ax, linestyle=style)]
+        assert_allclose(list(map(slope, found)), slopes, atol=1e-3)
+    assert ax.get_title("left") == "d = 3, smallest gap ≈ 0.0333"
+
+
+def test_lower_bounds_are_marked():
+    data = dataset(grid(d=[2, 3, 4]))
+    data["mistakes"][1, :, -1] *= 2
+    ax = drawn(report.against_option, data, "d", epsilon=0.01)
+    assert lines(ax, marker="^")[0][:, 0].tolist() == [3]
+    assert lines(ax, marker="o")[0][:, 0].tolist() == [2, 4]
+    assert "not settled: a lower bound" in key(ax)
+
+
+def test_thirty_values_of_d_share_a_colour_bar():
+    ax = drawn(report.against_rounds, dataset(grid(d=range(2, 32))), "regret")
+    assert len({tuple(line.get_color()) for line in ax.lines if line.get_linestyle() == "-"}) == 30
+    assert [bar.get_ylabel() for bar in ax.child_axes] == ["d"]
+    assert len(key(ax)) == 1
+
+
+def test_comparisons_show_coverage():
+    data = dataset(grid(agent=["upac-uclk", "psrl"], radius_scale=[0.0, 0.1, 1.0]), seeds=1000)
+    data["covered"][0], data["covered"][1, 0], data["covered"][3:] = 0, 0, np.nan
+    shown = [text.get_text() for text in drawn(report.agents, data).texts]
+    assert shown == ["coverage", "0%", "99%", "100%", *["n/a"] * 3]
+    ax = drawn(report.against_option, data, "radius_scale", "regret")
+    assert key(ax) == ["upac-uclk, coverage 0–100%", "psrl, coverage n/a"]
+    ax = drawn(report.coverage, data, "radius_scale")
+    assert_allclose(lines(ax, linestyle="-"), [[[0, 0], [0.1, 0.999], [1, 1]]])
+    assert_allclose(lines(ax, linestyle=":")[0][:, 1], 0.95)
+
+
+def test_names_are_drawn_as_written():
+    data = dataset(grid(agent=HOSTILE))
+    for figure in (report.samples_per_level, report.agents, report.coverage):
+        ax = drawn(figure, data)
+        ax.figure.draw_without_rendering()  # raises on the second name, if it is read as math
+        shown = [text.get_text().replace(r"\$", "$") for text in ax.findobj(Text)]
+        assert all(any(text.startswith(name) for text in shown) for name in HOSTILE)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fault", ["zero", "broken"])
+def test_figures_with_nothing_to_draw(fault):
+    data = dataset(grid(d=[2, 3], agent=["a", "b"]), seeds=1, mean=lambda _: 0)
+    if fault == "broken":
+        data["regret"][:] = np.nan
+    results = results_of(data)
+    for topic, _ in topics(results):
+        if "regret" not in topic.name:
+            drawn(topic.draw, results.only(topic.panels[0])).figure.draw_without_rendering()
+
+
+def test_panels_follow_the_lines_of_a_study_and_count_what_they_omit():
+    def first_topic(cells):
+        return topics(results_of(dataset(cells, seeds=2)))[0]
+
+    topic, omitted = first_topic(three_lines())
+    varied = [
+        {n for n in ("d", "gamma") if len({c.options[n] for c in p}) > 1} for p in topic.panels
+    ]
+    assert (varied, omitted) == ([{"d"}, {"gamma"}, set()], 0)
+    topic, omitted = first_topic(grid(d=range(2, 12), gamma=np.arange(1, 10) / 10))
+    assert [len(panel) for panel in topic.panels] == [10] * len(topic.panels)
+    assert omitted == 90 - 10 * len(topic.panels) > 0
+
+
+def test_names_stay_text_on_the_page_and_in_tables(tmp_path, undrawn):
+    data = dataset(grid(agent=HOSTILE, **{"../<b>": [1, 2, 3]})).assign_attrs(family=HOSTILE[2])
+    report.write_report(data, tmp_path)
+    html = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;" in html
+    assert not re.search("<script|/<b>", html)
+    for name in ("cells", "differences"):
+        with (tmp_path / f"{name}.csv").open(encoding="utf-8") as file:
+            entries = {entry for row in csv.reader(file) for entry in row}
+        assert "'=1+1" in entries
+        assert not any(entry.startswith("=") for entry in entries)
+    assert all(re.fullmatch(r"[\w.-]+", path.name) for path in tmp_path.iterdir())
+
+
+def test_the_command_writes_everything(store, capsys):
+    settings = dict.copy(mpl.rcParams)  # unlike its own methods, this picks no backend
+    assert main(["report", str(store), "--json", "--epsilon", "1"]) == 0
+    printed, folder = capsys.readouterr(), store / "report"
+    found = json.loads(printed.out)
+    assert found == json.loads((folder / "statistics.json").read_text())
+    assert found["epsilon"] == 1
+    assert printed.err.endswith(f"{folder / 'report.html'}\n")
+
+    html = (folder / "report.html").read_text(encoding="utf-8")
+    embedded = re.findall(r'(?:src|href)="([^"]*)"', html)
+    pictures = sorted(folder.glob("*.png"))
+    assert {
+        base64.b64decode(source.removeprefix("data:image/png;base64,")) for source in embedded
+    } == {picture.read_bytes() for picture in pictures}
+    assert {"mistakes-vs-H", "envelope", "coverage"} < {picture.stem for picture in pictures}
+    for picture in pictures:
+        assert b"/FontFile2" in picture.with_suffix(".pdf").read_bytes()  # TrueType, embedded
+    assert all(words in html for words in ("Too few seeds", "Not settled", "≥&nbsp;"))
+    assert dict.copy(mpl.rcParams) == settings
+
+
+def test_only_stale_files_of_a_report_are_replaced(tmp_path, undrawn):
+    report.write_report(dataset(grid(d=[2, 3])), tmp_path)
+    shutil.copy(tmp_path / "mistakes-vs-d.pdf", tmp_path / "kept.pdf")
+    report.write_report(dataset([{}]), tmp_path)
+    assert not [*tmp_path.glob("*-vs-d.*"), *tmp_path.glob("fits.csv")]
+    assert (tmp_path / "kept.pdf").exists()
+
+    (tmp_path / "fits.csv").write_text("mine")
+    with pytest.raises(ValueError, match=r"fits\.csv is not from an earlier report"):
+        report.write_report(dataset(grid(d=[2, 3])), tmp_path)
+    assert (tmp_path / "fits.csv").read_text() == "mine"
+
+
+def test_a_netcdf_file_and_an_unfinished_store(store, capsys, undrawn):
+    assert main(["report", str(shutil.copy(store / "results.nc", store / "copy.nc"))]) == 0
+    assert "Unfinished" not in (store / "copy-report" / "report.html").read_text(encoding="utf-8")
+    next(store.glob("parts/*/*.npz")).unlink()
+    assert main(["report", str(store), "--out", str(store / "a" / "b")]) == 0
+    assert "Unfinished" in (store / "a" / "b" / "report.html").read_text(encoding="utf-8")
+
+
+def test_bad_input(store, capsys, undrawn):
+    assert "holds no ucljax results" in refusal(capsys, "report", store / "absent")
+    assert "netCDF" in refusal(capsys, "report", store / "ucljax-store.json")
+    for epsilon in ("0.5", "nan"):
+        assert "have 0.1, 1" in refusal(capsys, "report", store, "--epsilon", epsilon)
+    assert "in the way" in refusal(capsys, "report", store, "--out", store / "results.nc")
+    for part in store.glob("parts/*/*.npz"):
+        part.unlink()
+    assert "nothing to report" in refusal(capsys, "report", store)
+    assert not (store / "report").exists()
+    assert "needs --out" in refusal(capsys, "run", "hard", "--report")
+
+
+def test_run_can_end_with_a_report(store, capsys, undrawn):
+    """The store already holds this study, so nothing is compiled."""
+    (study := store.with_name("study.toml")).write_text(
+        'family = "hard"\nd = 3\ngamma = [0.8, 0.9]\nradius_scale = 0.1\nseeds = 2\n'
+        'rounds = 100\nepsilon = [0.1, 1]\nout = "results"\nreport = true\n'
+    )
+    assert main(["run", str(study), "--json"]) == 0
+    printed = capsys.readouterr()
+    assert len([json.loads(line) for line in printed.out.splitlines()]) == 2
+    assert Path(printed.err.splitlines()[-1].removeprefix("The report is in ")).is_file()
+
+
+def test_the_manuals_example(store, monkeypatch, capsys, undrawn):
+    monkeypatch.chdir(store.parent)
+    (example,) = blocks("docs/report.md", "python")
+    exec(example + "plt.close(figure)", {})
+    assert "exponent" in capsys.readouterr().out
+    assert Path("paper/report.html").exists()
