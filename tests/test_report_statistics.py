@@ -165,10 +165,12 @@ def test_an_unfinished_study_says_so():
     assert [row["regret"]["value"] is None for row in found["differences"]] == [True, False]
 
 
-def test_a_grid_with_a_hole_equals_its_listed_cells():
+def test_a_grid_with_a_hole_read_in_pieces_equals_its_listed_cells(monkeypatch):
     listed = dataset(grid(d=[2, 4], gamma=[0.8, 0.9])[:-1])
     gridded = listed.set_index(cell=["d", "gamma"]).unstack().transpose("d", "gamma", ...)
-    assert statistics(gridded) == statistics(listed)
+    expected = statistics(listed)
+    monkeypatch.setattr(results, "_BYTES_AT_ONCE", 1)
+    assert statistics(gridded) == expected
 
 
 def test_the_default_epsilon_is_the_smallest_that_can_be_fitted():

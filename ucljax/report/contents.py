@@ -16,6 +16,7 @@ from ucljax.report.results import Cell, Options, Results, groups
 
 _MOST_PANELS = 4
 _MOST_FIGURES = 32  # drawing takes most of the time of a report
+_MANY_CELLS = 250  # beyond this, panels could only ever show a sample
 _MOST_ROWS = 40
 
 
@@ -173,7 +174,7 @@ def topics(results: Results) -> list[tuple[Topic, int]]:
         ),
         _coverage(results),
     ]
-    most = _MOST_PANELS
+    most = _MOST_PANELS if len(results.cells) <= _MANY_CELLS else 1
     while most > 1 and sum(len(topic.panels[:most]) for topic in found) > _MOST_FIGURES:
         most -= 1
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import sparse, stats
 
 CONFIDENCE = 0.95
 LEAST_BOOTSTRAP_SEEDS = 8
 RESAMPLES = 1999
 
 _UPPER = (1 + CONFIDENCE) / 2
-_DRAWS_AT_ONCE = 2**20
+_DRAWS_AT_ONCE = 2**18
 
 
 class Estimate(NamedTuple):
@@ -76,19 +76,18 @@ def bootstrapped(rows: np.ndarray, of_means: Callable[[np.ndarray], np.ndarray])
 
     `of_means` takes an array of rows by resamples, and keeps the last axis.
     """
-    seeds = rows.shape[1]
+    seeds, by_seed = rows.shape[1], np.ascontiguousarray(rows.T)
 
     def statistic(drawn: np.ndarray, axis: int) -> np.ndarray:
-        # Counting draws and multiplying is far quicker than gathering every row.
-        starts = seeds * np.arange(len(drawn))[:, None]
-        counts = np.bincount((drawn + starts).ravel(), minlength=drawn.size).reshape(drawn.shape)
-        return of_means(rows @ counts.T.astype(float) / seeds)
+        # Far quicker than gathering every row, and than BLAS threads on a busy machine.
+        picks = (np.ones(drawn.size), drawn.ravel(), np.arange(0, drawn.size + 1, seeds))
+        return of_means((sparse.csr_array(picks, shape=drawn.shape) @ by_seed).T / seeds)
 
     value = of_means(rows.mean(axis=1, keepdims=True))[..., 0]
     if seeds < LEAST_BOOTSTRAP_SEEDS:
         return Estimate(value, value * math.nan, value * math.nan)
     # Plain percentiles are too narrow for few seeds, by the factor that Student's interval has.
-    widened = 2 * stats.norm.cdf(_student(seeds) * math.sqrt(seeds / (seeds - 1))) - 1
+    widened = math.erf(_student(seeds) * math.sqrt(seeds / (seeds - 1) / 2))
     interval = stats.bootstrap(
         (np.arange(seeds),),
         statistic,

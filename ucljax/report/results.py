@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,11 @@ ROLLOUT_RANGE = ("mistakes_low", "mistakes_high")
 FAULTS = ("unconverged_plans", "overflow", "empty_sets")
 
 _AXES = ("seed", "round", "epsilon", "level")
+_REQUIRED = (*TOTALS, "plans", "smallest_gap", "level_samples")
+_READ = (*_REQUIRED, *ROLLOUT_RANGE, *FAULTS, "covered")
 _DEFAULT_DELTA = 0.05  # for an agent that has none
 _SEEDS_AT_ONCE = 4096
+_BYTES_AT_ONCE = 2**27
 
 
 @dataclasses.dataclass(eq=False)
@@ -153,14 +156,36 @@ def _mean(variable: xr.Variable, rows: np.ndarray, columns: Any) -> Estimate:
     return mean_of(total[columns], squares[columns], int(rows.sum()))
 
 
-def _reduce(
-    data: xr.Dataset, position: dict[Any, int], options: Options, plan: Mapping[str, Any] | None
-) -> Cell | None:
-    def variable(name: str) -> xr.Variable:
-        return data.variables[name].isel(position, missing_dims="ignore").transpose("seed", ...)
+def _cells(data: xr.Dataset) -> Iterator[tuple[Options, dict[Any, xr.Variable]]]:
+    """Each cell's options and variables. Small cells are read together, and large ones lazily."""
+    shape = {dim: data.sizes[dim] for dim in data["plans"].dims if dim not in _AXES}
+    if data.nbytes <= _BYTES_AT_ONCE:
+        data = data.compute()
+    elif dim := next((dim for dim, size in shape.items() if size > 1), None):
+        for half in (slice(shape[dim] // 2), slice(shape[dim] // 2, None)):
+            yield from _cells(data.isel({dim: half}))
+        return
+    labels = {
+        str(name): data.variables[name].set_dims(shape).values
+        for name in data.coords
+        if name not in (*_AXES, "cell")
+    }
+    ordered = {
+        name: data.variables[name].transpose(*shape, *_AXES, missing_dims="ignore")
+        for name in data.data_vars
+    }
+    axes = {name: data.variables[name] for name in _AXES}
+    for index in np.ndindex(*shape.values()):
+        given = {name: np.asarray(values[index]).item() for name, values in labels.items()}
+        options = {name: v for name, v in given.items() if v == v and v != ""}  # not left unset
+        yield options, axes | {name: variable[index] for name, variable in ordered.items()}
 
-    seeds, rounds = data.variables["seed"].values, data.variables["round"].values
-    measured = ~np.isnan(variable("plans").values)
+
+def _reduce(
+    data: Mapping[str, xr.Variable], options: Options, plan: Mapping[str, Any] | None
+) -> Cell | None:
+    seeds, rounds = data["seed"].values, data["round"].values
+    measured = ~np.isnan(data["plans"].values)
     if not measured.any():
         return None
     rows = measured[:, np.flatnonzero(measured.any(axis=0))[-1]]
@@ -170,7 +195,7 @@ def _reduce(
     before = np.searchsorted(10 * rounds[columns], rounds[columns], side="right") - 1
 
     def at(name: str, column: int) -> np.ndarray:
-        return np.asarray(variable(name)[:, column].values, float)[ordered]
+        return np.asarray(data[name][:, column].values, float)[ordered]
 
     broken = int((~np.isfinite(at("regret", columns[-1]))).sum())
     void = math.nan if broken else 1.0
@@ -180,7 +205,7 @@ def _reduce(
     curves = {}
     for name in present:
         with np.errstate(invalid="ignore"):
-            value, low, high = (x * void for x in _mean(variable(name), rows, columns)[:3])
+            value, low, high = (x * void for x in _mean(data[name], rows, columns)[:3])
         earlier = value[before]
         earlier[before < 0] = math.nan
         curves[name] = Estimate(value, low, high, settled(value, earlier))
@@ -196,11 +221,11 @@ def _reduce(
         planned_seeds=int(np.sum(wanted)),
         planned_rounds=int(min(plan["rounds"], rounds[-1]) if plan else rounds[columns[-1]]),
         broken_seeds=broken,
-        gaps=variable("smallest_gap").values[ordered],
+        gaps=data["smallest_gap"].values[ordered],
         finals=finals,
         curves=curves,
         quantile=quantile._replace(settled=steady),
-        level_samples=_mean(variable("level_samples"), rows, ...),
+        level_samples=_mean(data["level_samples"], rows, ...),
     )
 
 
@@ -239,29 +264,21 @@ def results_of(data: xr.Dataset | Results, epsilon: float | None = None) -> Resu
     """Reduce a dataset from `load` or `sweep`, or a selection of one."""
     if isinstance(data, Results):
         return data
-    for name in (*TOTALS, "plans", "smallest_gap", "level_samples"):
+    for name in _REQUIRED:
         if name not in data:
             raise ValueError(f"the dataset has no variable {name!r}")
     for name in _AXES:
         if name not in data.dims:
             raise ValueError(f"the dataset has no dimension {name!r}; select from it with a list")
-    dims = [dim for dim in data["plans"].dims if dim not in _AXES]
-    shape = {dim: data.sizes[dim] for dim in dims}
-    labels = {
-        str(name): data.variables[name].set_dims(shape).values
-        for name in data.coords
-        if name not in (*_AXES, "cell")
-    }
     manifest = json.loads(data.attrs.get("study", "{}"))
     plans = {_identity(plan["options"]): plan for plan in manifest.get("cells", [])}
 
     found, unstarted = {}, []
-    for index in np.ndindex(*shape.values()):
-        given = {name: np.asarray(values[index]).item() for name, values in labels.items()}
-        options = {name: v for name, v in given.items() if v == v and v != ""}  # not left unset
+    needed = [name for name in data.data_vars if name in _READ]
+    for options, variables in _cells(data[needed]):
         plan = plans.get(identity := _identity(options))
         options = plan["options"] if plan else options
-        if cell := _reduce(data, dict(zip(dims, index, strict=True)), options, plan):
+        if cell := _reduce(variables, options, plan):
             found[identity] = cell
         elif plan:
             unstarted.append(options)
