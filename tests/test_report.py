@@ -144,6 +144,9 @@ def test_panels_follow_the_lines_of_a_study_and_count_what_they_omit():
     topic, omitted = first_topic(grid(d=range(2, 12), gamma=np.arange(1, 10) / 10))
     assert [len(panel) for panel in topic.panels] == [10] * len(topic.panels)
     assert omitted == 90 - 10 * len(topic.panels) > 0
+    crowded = dataset(grid(agent="abc", d=[4, 8], radius_scale=np.arange(1, 11) / 10), seeds=2)
+    (envelope,) = (t for t, _ in topics(results_of(crowded)) if t.name == "envelope")
+    assert max(map(len, envelope.panels)) <= 10
 
 
 def test_names_stay_text_on_the_page_and_in_tables(tmp_path, undrawn):

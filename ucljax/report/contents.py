@@ -46,8 +46,7 @@ def _split(
     while left and len(panels) < _MOST_PANELS:
         panels.append(max(candidates, key=lambda group: len(left.intersection(group))))
         left -= set(panels[-1])
-    # What the limit leaves out stays together, so that the page can count it.
-    return [*panels, sorted(left)] if left else panels
+    return panels + [[index] for index in sorted(left)]  # for the page to count
 
 
 def _of_cells(results: Results, cells: list[Cell]) -> list[list[Cell]]:
@@ -148,8 +147,8 @@ def topics(results: Results) -> list[tuple[Topic, int]]:
         Topic(
             "envelope",
             "The envelope over models",
-            "A model makes all its suboptimal rounds at ε just below its smallest gap, so the "
-            "1/ε² law shows across models.",
+            "One model's count stops growing as ε falls below its gaps, so the 1/ε² law shows "
+            "across models.",
             figures.envelope,
             _of_lines(results, envelopes(results)) or spread or by_cell[:1],
         ),

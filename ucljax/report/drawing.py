@@ -26,6 +26,7 @@ _RAMP = ListedColormap(mpl.colormaps["viridis"](np.linspace(0, 0.9, 256)))
 _GREY = "0.35"
 _LABEL_WIDTH = 44
 _MOST_TICKS = 8
+_CHARACTERS_ACROSS = 42
 
 
 def literal(text: str, width: int = _LABEL_WIDTH) -> str:
@@ -58,8 +59,9 @@ def _log_ticks(axis: Axis, places: Sequence[float]) -> None:
         low, high = low / 2, high * 2
         axis.set_view_interval(low, high, ignore=True)
     steps = np.diff(np.log(np.unique(places)))
+    widest = 2 + max((len(number(place)) for place in places), default=0)
     locator: ticker.Locator
-    if len(places) and steps.min(initial=math.inf) > steps.sum() / (1.5 * _MOST_TICKS):
+    if len(places) and steps.min(initial=math.inf) > steps.sum() * widest / _CHARACTERS_ACROSS:
         locator = ticker.FixedLocator(np.unique(places).tolist())
     elif high < 5 * low:
         locator = ticker.MaxNLocator(5)
