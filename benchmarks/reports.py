@@ -44,12 +44,11 @@ def report_seconds(cells, folder, rounds=10**12):
     return time.perf_counter() - began
 
 
-def main():
-    print("| 100,000 runs of 10¹² rounds as | report |\n| --- | --- |")
+def report(repeats):
+    """`ucljax report` on 100,000 runs of 10¹² rounds, from start to exit."""
     for name, cells in STUDIES.items():
         with tempfile.TemporaryDirectory() as folder:
-            print(f"| {name} | {report_seconds(cells, folder):.1f} s |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            yield {
+                "runs as": name,
+                "seconds": [report_seconds(cells, folder) for _ in range(repeats)],
+            }

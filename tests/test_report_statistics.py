@@ -178,6 +178,9 @@ def test_the_default_epsilon_is_the_smallest_that_can_be_fitted():
     assert statistics(data)["epsilon"] == 0.001
     data["mistakes"][0, :, -1, 0] *= 2
     assert statistics(data)["epsilon"] == 0.01
+    mostly_zero = dataset(grid(d=[2, 3, 20, 21, 22]))
+    mostly_zero["mistakes"][:, :, -1, 0] *= 2
+    assert statistics(mostly_zero)["epsilon"] == 0.001
 
 
 def test_approximations_are_named():

@@ -64,7 +64,7 @@ def _log_ticks(axis: Axis, places: Sequence[float]) -> None:
     if len(places) and steps.min(initial=math.inf) > steps.sum() * widest / _CHARACTERS_ACROSS:
         locator = ticker.FixedLocator(np.unique(places).tolist())
     elif high < 5 * low:
-        locator = ticker.MaxNLocator(5)
+        locator = ticker.MaxNLocator(5, integer=True)
     else:
         subs = (1, 2, 5) if high < 50 * low else (1, 3) if high < 500 * low else (1,)
         locator = ticker.LogLocator(subs=subs, numticks=_MOST_TICKS)

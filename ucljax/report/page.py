@@ -87,7 +87,7 @@ def write_report(
     Args:
         data: from `load` or `sweep`, or a selection of it.
         folder: where to write. An earlier report there is replaced, and other files are kept.
-        epsilon: the ε of N_ε; by default the smallest with two settled counts above zero.
+        epsilon: the ε of N_ε; by default the smallest at which a fit is possible.
 
     Returns:
         The statistics.

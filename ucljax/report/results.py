@@ -250,9 +250,11 @@ def _model_options(cells: list[Cell], swept: list[str]) -> list[str]:
 def _column(cells: list[Cell], epsilons: np.ndarray, epsilon: float | None) -> int:
     """The index of `epsilon`; by default of the smallest ε at which a fit is possible."""
     if epsilon is None:
-        lasts = (cell.curves["mistakes"].at(-1) for cell in cells)
-        usable = np.sum([last.settled & (last.value > 0) for last in lasts], axis=0)
-        return int(np.lexsort((epsilons, usable < min(2, len(cells))))[0])
+        lasts = [cell.curves["mistakes"].at(-1) for cell in cells]
+        positive = np.array([last.value > 0 for last in lasts])
+        usable = (positive & [last.settled for last in lasts]).sum(axis=0) >= min(2, len(cells))
+        # At an ε so large that most counts are zero, the few others are flukes.
+        return int(np.lexsort((epsilons, ~usable | (positive.mean(axis=0) < 0.5)))[0])
     distances = np.abs(epsilons - epsilon)
     if not distances.min() <= 0.005 * epsilons[distances.argmin()]:  # labels have three digits
         listed = ", ".join(f"{value:g}" for value in epsilons)

@@ -121,7 +121,7 @@ def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> d
 
     Args:
         data: from `load` or `sweep`, or a selection of it.
-        epsilon: the ε of N_ε; by default the smallest with two settled counts above zero.
+        epsilon: the ε of N_ε; by default the smallest at which a fit is possible.
     """
     results = results_of(data, epsilon)
     _, names = labels(results, [cell.options for cell in results.cells] + results.unstarted)
