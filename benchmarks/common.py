@@ -1,12 +1,19 @@
-"""Timing the product and the compiled loop, and printing the comparison."""
+"""What the parts share: the ways into ucljax, the compiled loop, and timing.
 
-import platform
-import statistics
+A part is a function of the number of repeats that yields rows. A list in a row holds one value
+per repeat.
+"""
+
+import json
+import os
+import subprocess
+import sys
 import time
 
 import jax
 import joblib
 import numba
+import numpy as np
 
 from benchmarks import compiled_loop
 from ucljax.sweeps.progress import run_with_progress
@@ -14,38 +21,68 @@ from ucljax.sweeps.runner import open_job
 from ucljax.sweeps.study import Study
 from ucljax.sweeps.summary import summarise
 
+CORES = joblib.cpu_count()
+SIZES = ("states", "actions", "d")
+
+
+def seconds(function, *arguments):
+    """The time of one call, until its arrays are ready."""
+    began = time.perf_counter()
+    jax.block_until_ready(function(*arguments))
+    return time.perf_counter() - began
+
+
+def timed(repeats, function, *arguments):
+    """The seconds of a first call, which compiles, and those of each repeat."""
+    first, *rest = (seconds(function, *arguments) for _ in range(1 + repeats))
+    return first, rest
+
 
 def product(family, **options):
-    """The lines of `ucljax run --json`, with no programs cached from earlier processes."""
+    """The lines of `ucljax run --json`, in this process. Warm-up is in `compile_seconds`."""
     with open_job(Study.parse({"family": family, **options})) as job:
         run_with_progress(job, shown=False)
         return [summarise(job, cell) for cell in job.cells]
 
 
-def loop_rate(seeds, rounds, states=8, actions=4, d=8, gamma=0.9, radius_scale=0.1, tol=1e-4):
-    """The compiled loop's rounds per second on all cores, with its default of 16 levels."""
-    arrays = compiled_loop.random_models(seeds, states, actions, d)
-    compiled_loop.run_seeds(*arrays, d, gamma, radius_scale, 1, 16, tol)
+def rates(repeats, family, **options):
+    """The rounds per second of each repeat of one cell, and the first one's whole line."""
+    lines = [product(family, **options)[0] for _ in range(repeats)]
+    return [line["rounds_per_second"] for line in lines], lines[0]
+
+
+def command(*arguments):
+    """The seconds, peak bytes and JSON lines of `ucljax run` in a process of its own."""
     began = time.perf_counter()
-    compiled_loop.run_seeds(*arrays, d, gamma, radius_scale, rounds, 16, tol)
-    return seeds * rounds / (time.perf_counter() - began)
+    call = [sys.executable, "-m", "ucljax", "run", *map(str, arguments), "--json"]
+    with subprocess.Popen(call, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        lines = [json.loads(line) for line in process.stdout]
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{' '.join(call)} failed")
+    return time.perf_counter() - began, usage.ru_maxrss * 1024, lines
 
 
-def spread(values, digits=".2f"):
-    """The median, and the range of the repeats."""
-    return (
-        f"{statistics.median(values):{digits}} ({min(values):{digits}} to {max(values):{digits}})"
-    )
+def loop_rate(
+    seeds, rounds, states=8, actions=4, d=8, gamma=0.9, radius_scale=0.1, tol=1e-4, cores=CORES
+):
+    """The compiled loop's rounds per second, with its default of 16 levels."""
+    numba.set_num_threads(min(cores, numba.config.NUMBA_NUM_THREADS))
+    arrays = compiled_loop.random_models(seeds, states, actions, d)
+
+    def run(rounds):
+        return compiled_loop.run_seeds(*arrays, d, gamma, radius_scale, rounds, 16, tol)
+
+    run(1)
+    return seeds * rounds / seconds(run, rounds)
 
 
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+def ratios(ours, theirs):
+    """Repeat by repeat."""
+    return np.divide(ours, theirs).tolist()
 
 
-def header(*names):
-    print(
-        f"\n{joblib.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, "
-        f"JAX {jax.__version__} on {jax.default_backend()}, Numba {numba.__version__}\n"
-    )
-    row(*names)
-    row(*["---"] * len(names))
+def excess(totals, reference):
+    """The paired difference of two results by seed, in percent ± one standard error."""
+    change = 100 * (totals - reference) / reference.mean()
+    return f"{float(change.mean()):+.1f} ± {float(change.std(ddof=1)) / np.sqrt(len(change)):.1f}"

@@ -1,18 +1,15 @@
 """Large models: the cost of a sweep against the number of states, and learning curves."""
 
-import argparse
 import tempfile
-import time
 
 import jax
 
 import ucljax
-from benchmarks.common import header, row
-from benchmarks.sweeps import command
+from benchmarks.common import command, timed
 
 
-def sweep_cost():
-    header("gridworld states (d = 4)", "ms per sweep", "ns per entry of S·A·K", "MB per seed")
+def sweep_cost(repeats):
+    """One sweep of `gridworld` with d = 4."""
     plan, key, agent = jax.jit(ucljax.ml_evi), jax.random.key(0), ucljax.upac_uclk(0.1)
     for states in (10**3, 10**4, 10**5):
         mdp = ucljax.envs.gridworld(key, states, d=4)
@@ -20,41 +17,31 @@ def sweep_cost():
         for s in range(8):
             state, _ = agent.update(state, mdp.task, s, 1, s + 1)
         arguments = (mdp.task, state.levels, ucljax.first_plan(mdp.task, tol=1e-4))
-        jax.block_until_ready(plan(*arguments))
-        began = time.perf_counter()
-        sweeps = int(plan(*arguments)[0].sweeps)
-        seconds = (time.perf_counter() - began) / sweeps
+        sweeps, (_, taken) = int(plan(*arguments)[0].sweeps), timed(repeats, plan, *arguments)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(ucljax.start(key, mdp, agent)))
-        row(
-            f"{states:,}",
-            f"{1e3 * seconds:.2f}",
-            f"{1e9 * seconds / (20 * states):.1f}",
-            f"{size / 1e6:.1f}",
-        )
+        yield {
+            "states": states,
+            "ms per sweep": [1e3 * t / sweeps for t in taken],
+            "ns per entry of S·A·K": [1e9 * t / sweeps / (20 * states) for t in taken],
+            "MB per seed": size / 1e6,
+        }
 
 
-def curves():
-    header("`ucljax run`", "seconds", "peak MB", "regret per round, in each decade of rounds")
+def curves(repeats):
+    """Whole commands on large models, once each, compilation included."""
     for arguments in [
         "gym:FrozenLake-v1 --seeds 64 --rounds 1e6 --radius-scale 0.003 --leap 0.5",
+        "gym:FrozenLake8x8-v1 --seeds 2 --rounds 100 --radius-scale 0.01",
         "gridworld --states 1e4 --d 4 --seeds 2 --rounds 1e3 --radius-scale 0.03",
     ]:
         with tempfile.TemporaryDirectory() as out:
             seconds, peak, _ = command(*arguments.split(), "--out", out)
             regret = ucljax.load(out)["regret"].mean("seed")
         decades = regret.sel(round=[10**k for k in range(7) if 10**k in regret["round"]])
-        rates = (decades.diff("round") / decades["round"].diff("round")).values
-        row(
-            f"`{arguments}`",
-            f"{seconds:.0f}",
-            f"{peak / 1e6:.0f}",
-            ", ".join(f"{r:.2g}" for r in rates),
-        )
-
-
-if __name__ == "__main__":
-    parts = {"sweep-cost": sweep_cost, "curves": curves}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    with jax.enable_x64(True):
-        parts[parser.parse_args().part]()
+        slopes = (decades.diff("round") / decades["round"].diff("round")).values
+        yield {
+            "ucljax run": arguments,
+            "seconds": seconds,
+            "peak MB": peak / 1e6,
+            "regret per round, in each decade": ", ".join(f"{slope:.2g}" for slope in slopes),
+        }

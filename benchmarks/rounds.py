@@ -1,52 +1,126 @@
-"""Round by round: `ucljax run` beside the compiled loop, taking turns in one process."""
+"""Round by round: `ucljax run mixture` beside the compiled loop, taking turns in one process."""
 
-import argparse
-import statistics
+import itertools
 
-from benchmarks.common import header, loop_rate, product, row, spread
+import jax
+import numpy as np
 
-# states, actions, d, gamma, radius scale, seeds, rounds
-MAIN = [(8, 4, d, 0.9, 0.1, 256, 10_000) for d in (4, 8, 16)]
-OTHER = [
-    (8, 4, 8, 0.9, 1.0, 256, 10_000),
-    (8, 4, 8, 0.99, 0.1, 256, 10_000),
-    (2, 2, 2, 0.9, 0.1, 256, 30_000),
-    (5, 3, 6, 0.8, 0.3, 256, 10_000),
-    (16, 6, 12, 0.95, 0.05, 256, 5_000),
-    (8, 4, 64, 0.9, 0.1, 64, 2_000),
-    (32, 8, 32, 0.9, 0.1, 32, 2_000),
-]
+import ucljax
+from benchmarks.common import CORES, SIZES, loop_rate, product, rates, ratios, timed
+
+OPTIONS = (*SIZES, "gamma", "radius_scale", "seeds", "rounds")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--other", action="store_true", help="other sizes, discounts and scales")
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-
-    names = ("states", "actions", "d", "gamma", "radius_scale", "seeds", "rounds")
-    header(
-        "S",
-        "A",
-        "d",
-        "γ",
-        "radius scale",
-        "loop, rounds/s",
-        "ucljax, rounds/s",
-        "ratio",
-        "compilation",
-    )
-    for case in OTHER if arguments.other else MAIN:
-        options = dict(zip(names, case, strict=True), tol=1e-4)
+def side_by_side(repeats, cases):
+    for case in cases:
+        options = dict(zip(OPTIONS, case, strict=True))
         turns = [
-            (loop_rate(**options), product("mixture", **options)[0])
-            for _ in range(arguments.repeats)
+            (loop_rate(**options), product("mixture", tol=1e-4, **options)[0])
+            for _ in range(repeats)
         ]
         theirs, ours = [t[0] for t in turns], [t[1]["rounds_per_second"] for t in turns]
-        rates = (f"{statistics.median(rates):,.0f}" for rates in (theirs, ours))
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        row(*case[:5], *rates, spread(ratios), f"{turns[0][1]['compile_seconds']:.1f} s")
+        yield options | {
+            "loop, rounds/s": theirs,
+            "ucljax, rounds/s": ours,
+            "ratio": ratios(ours, theirs),
+            "warm-up, s": turns[0][1]["compile_seconds"],
+        }
 
 
-if __name__ == "__main__":
-    main()
+def targets(repeats):
+    """The sizes that must reach twice the compiled loop."""
+    small = [(8, 4, d, 0.9, 0.1, 256, 10_000) for d in (4, 8, 16)]
+    return side_by_side(repeats, [*small, (32, 8, 32, 0.9, 0.1, 16, 10_000)])
+
+
+def other_sizes(repeats):
+    """Other sizes, discounts and scales, none of which may fall below the compiled loop."""
+    return side_by_side(
+        repeats,
+        [
+            (8, 4, 8, 0.9, 1.0, 256, 10_000),
+            (8, 4, 8, 0.999, 0.1, 256, 10_000),
+            (8, 4, 8, 0.9, 0.1, 2560, 300),
+            (2, 2, 2, 0.9, 0.1, 256, 30_000),
+            (2, 2, 64, 0.9, 0.1, 256, 500),
+            (5, 3, 6, 0.8, 0.3, 256, 10_000),
+            (8, 4, 64, 0.9, 1.0, 256, 500),
+            (13, 7, 27, 0.7, 0.1, 256, 500),
+            (3, 50, 5, 0.95, 0.1, 256, 3_000),
+            (47, 3, 13, 0.5, 1.0, 256, 500),
+            (32, 8, 32, 0.9, 0.1, 256, 300),
+            (32, 8, 32, 0.9, 0.03, 16, 1_000),
+            (64, 2, 2, 0.9, 0.1, 256, 1_000),
+            (64, 4, 8, 0.9, 0.1, 256, 300),
+            (64, 4, 64, 0.9, 0.1, 256, 100),
+        ],
+    )
+
+
+def wide(repeats):
+    """65,536 seeds at d = 8, beside the loop on two cores and on all."""
+    rounds = 300 if jax.default_backend() == "cpu" else 10_000
+    ours, line = rates(repeats, "mixture", radius_scale=0.1, seeds=2**16, rounds=rounds, tol=1e-4)
+    for cores in sorted({2, CORES}):
+        theirs = [loop_rate(512 * cores, rounds, cores=cores) for _ in range(repeats)]
+        yield {
+            "rounds": rounds,
+            "the loop's cores": cores,
+            "ucljax, rounds/s": ours,
+            "ratio": ratios(ours, theirs),
+            "warm-up, s": line["compile_seconds"],
+        }
+
+
+def linearity(repeats):
+    """Time per sweep of the planner, and compile time, against seeds and rounds (d = 4)."""
+    for seeds, rounds in [(1, 10**4), (256, 10**4), (2560, 10**4), (256, 10**5), (10**5, 100)]:
+        jax.clear_caches()
+        ours, line = rates(repeats, "mixture", d=4, radius_scale=0.1, seeds=seeds, rounds=rounds)
+        yield {
+            "seeds": seeds,
+            "rounds": rounds,
+            "seconds": ratios(seeds * rounds, ours),
+            "ns per sweep": ratios(1e9 * rounds / line["mean_sweeps"], ours),
+            "warm-up, s": line["compile_seconds"],
+        }
+
+
+def operations_per_round(states, actions, d, rounds):
+    """Floating-point operations that the algorithm calls for, and those left after skipping.
+
+    They are counted from the formulas, with the levels in use read at 50 points of 8 runs.
+    """
+    agent, keys = ucljax.upac_uclk(0.1, tol=1e-4), jax.random.split(jax.random.key(0), 8)
+    models = jax.vmap(lambda key: ucljax.envs.mixture(key, states, actions, d))(keys)
+    carry = jax.vmap(ucljax.start, (0, 0, None))(keys, models, agent)
+    advance = jax.jit(jax.vmap(ucljax.advance, (0, None)))
+    pairs, n = states * actions, d - 1
+    regressors, level, rest = 2 * states * d * pairs, (n * n + 5 * n) * pairs, 5 * states * pairs
+    nominal = done = 0
+    for first, last in itertools.pairwise(np.linspace(0, rounds, 51, dtype=int)):
+        before, carry = carry.progress, advance(carry, last)
+        state, sweeps = carry.progress.agent_state, carry.progress.sweeps - before.sweeps
+        active, dormant = state.levels.active, state.plan.screen.dormant
+        samples = state.level_samples - before.agent_state.level_samples
+        updates = 4 * n * n * (samples * (active[:, None] + 1 - np.arange(40)[None])).sum(axis=1)
+        nominal += sweeps * (regressors + active * level + rest) + updates
+        done += (sweeps - last + first) * regressors + updates
+        done += sweeps * ((active - dormant) * level + 3 * n * pairs + rest)
+    return float(nominal.mean() / rounds), float(done.mean() / rounds)
+
+
+def arithmetic(repeats):
+    """GFLOP/s achieved, beside the peak of a large float64 matrix product on the same device."""
+    square = jax.numpy.ones((3000, 3000))
+    peak = 2 * 3000**3 / min(timed(repeats, jax.jit(jax.numpy.matmul), square, square)[1]) / 1e9
+    for *sizes, seeds in [(8, 4, 4, 256), (8, 4, 8, 256), (8, 4, 16, 128), (32, 8, 32, 16)]:
+        options = dict(zip(SIZES, sizes, strict=True))
+        ours, _ = rates(repeats, "mixture", radius_scale=0.1, seeds=seeds, tol=1e-4, **options)
+        nominal, done = operations_per_round(*sizes, rounds=10_000)
+        yield options | {
+            "called for": [nominal * rate / 1e9 for rate in ours],
+            "done": [done * rate / 1e9 for rate in ours],
+            "peak": peak,
+            "done over peak": [done * rate / 1e9 / peak for rate in ours],
+        }

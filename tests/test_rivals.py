@@ -21,7 +21,7 @@ from tests.helpers import (
     transitions_of,
 )
 from ucljax.core.loops import unfusible
-from ucljax.envs import from_tabular, gridworld, hard
+from ucljax.envs import from_tabular, gridworld, hard, riverswim
 from ucljax.simulation.loop import play_until
 from ucljax.sweeps.sources import AGENTS
 
@@ -147,7 +147,9 @@ class TestBattery:
         assert swept(name, leap=0.02, rounds=10**9)["ok"].all()
 
     @pytest.mark.parametrize(
-        "model", [lambda: small(dtype=jnp.float32), ucljax.envs.riverswim], ids=["single", "table"]
+        "model",
+        [lambda: small(dtype=jnp.float32), lambda: riverswim(20)],
+        ids=["float32", "long sums in blocks"],
     )
     def test_keeps_its_dtypes_and_fuses(self, name, model):
         mdp, agent = model(), AGENTS[name]()

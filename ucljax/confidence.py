@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Integer
 
-from ucljax.core.arrays import UNROLL_LIMIT, contract, put, stored, take, total
+from ucljax.core.arrays import LONG, contract, groups, put, stored, take, total
 from ucljax.core.loops import when
 
 
@@ -100,7 +100,7 @@ def assign_level(
 
 def _sums_before(rows: Float[Array, "m n"], weights: Float[Array, " n"]) -> Float[Array, "m n"]:
     """Σ_{k<j} rows[i,k]·weights[k] for each i and j."""
-    if len(weights) > UNROLL_LIMIT:
+    if len(weights) > LONG:
         return jnp.pad(jnp.cumsum(rows * weights[None], axis=1)[:, :-1], [(0, 0), (1, 0)])
     earlier = np.triu(np.ones((len(weights),) * 2, weights.dtype), 1)
     return contract(rows.T[:, :, None], stored(weights[:, None] * earlier)[:, None])
@@ -123,11 +123,26 @@ def _regress(
     small = gains < before
     shrink = stored(jnp.where(small, gains / (after * (1 + keep)), 0))
     mixing = stored(keep * weight * whitened / before)
-    decrement = shrink[None] * factor + mixing[None] * _sums_before(factor, whitened)
+    scale = jnp.where(small, 1, keep)
+
+    # A group of columns at a time, down to the diagonal. `direction` ends as F·Fᵀ·x.
+    direction = x[:0]
+    for columns in groups(len(x)):
+        block, part = factor[: columns.stop, columns], whitened[columns]
+        sums, added = _sums_before(block, part), contract(block.T, part[:, None])
+        if len(direction):
+            direction = stored(jnp.pad(direction, (0, len(part))))
+            sums, added = sums + direction[:, None], added + direction
+        direction = added
+        decrement = shrink[None, columns] * block + mixing[None, columns] * sums
+        block = scale[None, columns] * block - decrement
+        if len(part) == len(x):
+            factor = block
+        else:
+            block, direction = lax.optimization_barrier((block, direction))
+            factor = stored(lax.dynamic_update_slice(factor, block, (0, columns.start)))
     gain = total(gains)
     step = weight / (1 + gain) * (target - contract(estimate, x))
-    direction = contract(factor.T, whitened[:, None])
-    factor = jnp.where(small, 1, keep)[None] * factor - decrement
     return factor, estimate + step * direction, jnp.log1p(gain)
 
 
@@ -175,31 +190,28 @@ def activate(levels: Levels, schedule: Schedule, wanted: Bool[Array, ""]) -> Lev
     size = len(levels.radius)
     levels = levels._replace(active=jnp.minimum(levels.active + wanted.astype(jnp.int32), size))
     share = schedule.discount(levels.active.astype(levels.radius.dtype))
-    _, features, blocks = levels.estimate.shape
+    features = levels.estimate.shape[1]
 
     # Sums of `share` times those below mean Σ' = share·Σ + (1−share)·λI: scale Σ, then restore
     # the ridge with one sample of target zero along each axis.
     def restore_ridge(axis: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x = (jnp.arange(features, dtype=axis.dtype) == axis).astype(share.dtype)
-        factor, estimate, growth = jax.vmap(
-            lambda f, z: _regress(f, z, x, 0 * share, (1 - share) * schedule.ridge), -1, -1
-        )(state[0], state[1])
-        return factor, estimate, state[2] + growth.sum()
+        factor, estimate, growth = _regress(*state[:2], x, 0 * share, (1 - share) * schedule.ridge)
+        return factor, estimate, state[2] + growth
+
+    def derive(block: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        scaled = block[0] / jnp.sqrt(share), block[1], features * jnp.log(share)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(features), restore_ridge, scaled)
 
     def prepare(levels: Levels) -> Levels:
         below, index = levels.active - 1, levels.active
-        scaled = (
-            take(levels.factor, below) / jnp.sqrt(share),
-            take(levels.estimate, below),
-            take(levels.log_det, below) + features * blocks * jnp.log(share),
-        )
-        factor, estimate, log_det = lax.fori_loop(
-            jnp.int32(0), jnp.int32(features), restore_ridge, scaled
-        )
+        blocks = (jnp.moveaxis(take(part, below), -1, 0) for part in levels[:2])
+        factor, estimate, growth = lax.map(derive, tuple(blocks))
         levels = levels._replace(
-            factor=put(levels.factor, index, factor), estimate=put(levels.estimate, index, estimate)
+            factor=put(levels.factor, index, jnp.moveaxis(factor, 0, -1)),
+            estimate=put(levels.estimate, index, estimate.T),
         )
-        return _with_log_det(levels, schedule, index, log_det)
+        return _with_log_det(levels, schedule, index, take(levels.log_det, below) + growth.sum())
 
     return when(wanted & (levels.active < size) & (share > 0), prepare, levels)
 

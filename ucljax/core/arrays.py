@@ -11,8 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Shaped
 
-# Longer sums cost more in compile time than unrolling them saves.
-UNROLL_LIMIT = 32
+# Sums of up to SHORT terms are one unrolled expression. Longer ones go a GROUP at a time, which is
+# as many rows as the cache and the registers follow well. Past LONG, library kernels win.
+SHORT, GROUP, LONG = 12, 8, 128
+
+
+def groups(length: int) -> list[slice]:
+    """Consecutive slices that cover `length` terms."""
+    size = GROUP if SHORT < length <= LONG else length
+    return [slice(first, min(first + size, length)) for first in range(0, length, size)]
 
 
 def larger(a: ArrayLike, b: ArrayLike) -> Array:
@@ -25,12 +32,22 @@ def smaller(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.where(jnp.less(a, b), a, b)
 
 
+def _fold(
+    pairwise: Callable[[Array, Array], Array], term: Callable[..., Array], *operands: Array
+) -> Array:
+    so_far: list[Array] = []
+    for group in groups(len(operands[0])):
+        terms = map(term, *(jnp.unstack(operand[group]) for operand in operands))
+        so_far = [functools.reduce(pairwise, terms, *map(stored, so_far))]
+    return so_far[0]
+
+
 def _reduce(
     pairwise: Callable[[Array, Array], Array], whole: Callable[..., Array], terms: Array
 ) -> Array:
-    if len(terms) > UNROLL_LIMIT:
+    if len(terms) > LONG or terms.size == len(terms) > SHORT:
         return whole(terms, axis=0)
-    return functools.reduce(pairwise, jnp.unstack(terms))
+    return _fold(pairwise, lambda term: term, terms)
 
 
 def total(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
@@ -50,8 +67,10 @@ def least(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
 
 def contract(a: Shaped[Array, "k ..."], b: Shaped[Array, "k ..."]) -> Shaped[Array, "..."]:
     """Σ_k a[k]·b[k], where a[k] and b[k] have one rank and broadcast."""
-    if len(a) <= UNROLL_LIMIT:
-        return functools.reduce(operator.add, map(lax.mul, jnp.unstack(a), jnp.unstack(b)))
+    if a.size == b.size == len(a) > SHORT:
+        return jnp.sum(a * b, axis=0)
+    if len(a) <= LONG:
+        return _fold(operator.add, lax.mul, a, b)
     vector, table = sorted((a, b), key=jnp.size)
     if vector.size == len(vector):  # einsum would transpose the table first
         flat = jnp.matmul(vector.ravel(), table.reshape(len(table), -1), precision="highest")

@@ -9,7 +9,18 @@ from jax import lax
 from jaxtyping import Array, Float, Integer
 
 from ucljax.confidence import Levels
-from ucljax.core.arrays import UNROLL_LIMIT, contract, larger, smaller, stored, take
+from ucljax.core.arrays import (
+    GROUP,
+    LONG,
+    SHORT,
+    contract,
+    groups,
+    larger,
+    smaller,
+    stored,
+    take,
+    total,
+)
 from ucljax.core.loops import when
 
 # Sweeps between full evaluations, which let levels that have stopped mattering go dormant.
@@ -45,13 +56,24 @@ def ellipsoid_max(
 
     F is upper triangular. The last axis of ẑ and F has length 1, or an entry per column of x.
     """
-    if len(x) > UNROLL_LIMIT:
-        squared = jnp.sum(contract(factor, x[:, None]) ** 2, axis=0)
-    else:
+    return contract(estimate, x) + radius * jnp.sqrt(_squared_widths(x, factor))
+
+
+def _squared_widths(x: Float[Array, "n #P"], factor: Float[Array, "n n #P"]) -> Float[Array, " P"]:
+    """‖Fᵀx‖², without most of the zeros of F."""
+    if len(x) <= SHORT:
         columns = enumerate(jnp.unstack(factor, axis=1), start=1)
         squares = (contract(column[:height], x[:height]) ** 2 for height, column in columns)
-        squared = functools.reduce(operator.add, squares)
-    return contract(estimate, x) + radius * jnp.sqrt(squared)
+        return functools.reduce(operator.add, squares)
+    if len(x) > LONG:
+        return jnp.sum(contract(factor, x[:, None]) ** 2, axis=0)
+
+    # Each group of rows completes as many entries of Fᵀx, and adds to all later ones.
+    squared, unfinished = jnp.zeros((), x.dtype), jnp.zeros((), x.dtype)
+    for rows in groups(len(x)):
+        whitened = stored(unfinished + contract(factor[rows, rows.start :], x[rows, None]))
+        squared, unfinished = squared + total(whitened[:GROUP] ** 2), whitened[GROUP:]
+    return stored(squared)
 
 
 def least_bound(

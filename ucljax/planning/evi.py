@@ -8,10 +8,19 @@ from jaxtyping import Array, ArrayLike, Float, Integer
 
 from ucljax.confidence import Levels
 from ucljax.core.arrays import larger, smaller, stored
+from ucljax.core.loops import when
 from ucljax.mdp.task import Task
 from ucljax.planning.bounds import Screen, blank_screen, least_bound
 from ucljax.planning.dual import Planner, Tightening, first_tightening, least_valid_bound
 from ucljax.planning.iteration import PlanStatus, action_values, finish_sweep, first_iterate
+
+
+class Memo(NamedTuple):
+    """The last V that was swept, with its k and x. Each plan begins by sweeping it again."""
+
+    value: Float[Array, " S"]
+    known: Float[Array, " #P"]
+    x: Float[Array, "n #P"]
 
 
 class Plan(NamedTuple):
@@ -25,7 +34,8 @@ class Plan(NamedTuple):
     tol: Float[Array, ""]
     max_sweeps: Integer[Array, ""]
     sweeps: Integer[Array, ""]
-    tightening: Tightening | None = None  # None: the closed form alone
+    memo: Memo
+    tightening: Tightening | None  # None: the closed form alone
 
 
 def first_plan(
@@ -42,6 +52,9 @@ def first_plan(
         anchor=jnp.zeros((len(coordinates.base), pairs), task.dtype),
         anchor_bound=jnp.full(pairs, jnp.inf, task.dtype),
         screen=blank_screen(coordinates.features[0], pairs),
+        memo=Memo(
+            jnp.full(task.states, jnp.nan, task.dtype), coordinates.base[0], coordinates.features[0]
+        ),
         tightening=first_tightening(planner, task, levels) if planner else None,
     )
 
@@ -60,7 +73,12 @@ def evi_sweep(
 ) -> tuple[Plan, PlanStatus]:
     """One optimistic backup of every pair: Q = r + γ·min(fresh, carried)."""
     reached = task.at_successors(plan.value)
-    known, x = task.coordinates(centred).regressors(reached)
+    memo = when(
+        jnp.any(plan.value != plan.memo.value),
+        lambda _: Memo(plan.value, *task.coordinates(centred).regressors(reached)),
+        plan.memo,
+    )
+    _, known, x = memo
     high = task.support_max(reached)
     ceiling = jnp.broadcast_to(high - known, plan.anchor_bound.shape)
     bound, screen = least_bound(levels, plan.screen, x, ceiling)
@@ -76,6 +94,7 @@ def evi_sweep(
         anchor=jnp.where(renew[None], reached, plan.anchor),
         anchor_bound=jnp.where(renew, fresh, plan.anchor_bound),
         screen=screen,
+        memo=memo,
         tightening=tightening,
     )
     return finish_sweep(task, plan, action_values(task, smaller(carried, fresh)), centred)
@@ -83,6 +102,8 @@ def evi_sweep(
 
 def ml_evi(task: Task, levels: Levels, plan: Plan, centred: bool = True) -> tuple[Plan, PlanStatus]:
     """Plan to convergence over any stack of levels, starting from the V of `plan`."""
+    # The caller may have changed the task.
+    plan = plan._replace(memo=plan.memo._replace(value=jnp.full_like(plan.value, jnp.nan)))
     return lax.while_loop(
         lambda state: ~state[1].done,
         lambda state: evi_sweep(task, levels, state[0], centred),

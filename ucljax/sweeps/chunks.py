@@ -101,11 +101,16 @@ class _Pace:
             self.sweeps = math.ceil(self.sweeps * min(room, 16))
 
 
+def _named_leaves(progress: Progress) -> dict[str, Array]:
+    leaves = jax.tree.leaves_with_path(progress)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
 def _pack(carry: Carry, seeds: int) -> Arrays:
-    leaves = jax.tree.leaves_with_path(carry.progress)
-    arrays = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-    arrays["model"] = carry.setup.solution.value.sum(axis=1)
-    return {name: np.array(_raw(leaf))[:seeds] for name, leaf in arrays.items()}
+    arrays = _named_leaves(carry.progress) | {"model": carry.setup.solution.value.sum(axis=1)}
+    # A plan's memo only saves time, and a fresh one gives the same results.
+    kept = (name for name in arrays if ".plan.memo." not in name)
+    return {name: np.array(_raw(arrays[name]))[:seeds] for name in kept}
 
 
 def _is_key(leaf: Array) -> bool:
@@ -126,13 +131,12 @@ def _unpack(saved: Arrays, carry: Carry) -> Carry:
             "the stored runs cannot go on: their models or agents differ from the ones built now. "
             "Use the versions that the store names, or another --out"
         )
-    old, structure = jax.tree.flatten(carry.progress)
-    merged = (np.concatenate([saved[name], array[seeds:]]) for name, array in fresh.items())
-    leaves = [
-        jax.random.wrap_key_data(jnp.asarray(new)) if _is_key(leaf) else jnp.asarray(new)
-        for leaf, new in zip(old, merged, strict=False)
-    ]
-    return carry._replace(progress=jax.tree.unflatten(structure, leaves))
+    leaves = _named_leaves(carry.progress)
+    for name in leaves.keys() & saved.keys():
+        merged = jnp.asarray(np.concatenate([saved[name], fresh[name][seeds:]]))
+        leaves[name] = jax.random.wrap_key_data(merged) if _is_key(leaves[name]) else merged
+    structure = jax.tree.structure(carry.progress)
+    return carry._replace(progress=jax.tree.unflatten(structure, leaves.values()))
 
 
 def play(

@@ -1,0 +1,80 @@
+"""Each feature through each way in."""
+
+import statistics
+
+import jax
+import jax.numpy as jnp
+
+import ucljax
+from benchmarks.common import CORES, command, ratios, timed
+from ucljax.sweeps.cells import cells_of
+from ucljax.sweeps.study import Study
+
+# family, options, seeds, rounds
+CASES = [
+    ("mixture", {"states": 2, "actions": 2, "d": 2}, 1024, 10_000),
+    ("mixture", {}, 256, 10_000),
+    ("mixture", {"states": 11, "actions": 3, "d": 21, "gamma": 0.999}, 64, 10_000),
+    ("mixture", {"states": 32, "actions": 8, "d": 32}, 16, 4_000),
+    ("gridworld", {"states": 10_000, "d": 4}, 2, 100),
+    ("riverswim", {}, 32, 10_000),
+    ("hard", {"d": 3, "leap": 0.05}, 512, 10**12),
+    ("mixture", {"agent": "uclk"}, 512, 20_000),
+    ("mixture", {"agent": "mbie-eb"}, 512, 20_000),
+    ("mixture", {"planner": "row"}, 8, 300),
+    ("mixture", {"planner": "exact"}, 4, 60),
+    ("mixture", {"gap": "rollout"}, 8, 10_000),
+]
+
+
+def own_scan(agent, rounds, key, mdp):
+    """A caller's own loop around `act` and `update`."""
+    task, sums = mdp.task, jnp.cumsum(mdp.kernel, axis=0).T
+
+    def step(carry, draw):
+        state, s = carry
+        action = agent.act(state, task, s)
+        pair = task.pair(s, action)
+        reached = task.successors_of(pair)[jnp.sum(sums[pair, :-1] <= draw)]
+        return (agent.update(state, task, s, action, reached)[0], reached), None
+
+    first = (agent.init(key, task), jnp.int32(0))
+    return jax.lax.scan(step, first, jax.random.uniform(key, (rounds,)))[0][1]
+
+
+def compare(repeats, family, options, seeds, rounds):
+    given = {"radius_scale": 0.1, **options, "seeds": seeds, "rounds": rounds}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    lines = [command(family, *flags)[2][0] for _ in range(repeats)]
+    rate = statistics.median(line["rounds_per_second"] for line in lines)
+    _, swept = timed(repeats, lambda: ucljax.sweep(family, progress=False, **given))
+
+    # A caller's own program uses one core of a CPU, so it gets that core's share of the seeds.
+    (cell,) = cells_of(Study.parse({"family": family, **given}))
+    cores = CORES if jax.default_backend() == "cpu" else 1
+    keys = jax.random.split(jax.random.key(0), max(seeds // cores, 1))
+    agent, models = cell.agent(), cell.models(jnp.arange(len(keys)))
+
+    def share_of_rate(run):
+        _, taken = timed(repeats, jax.jit(jax.vmap(run)), keys, models)
+        return ratios(len(keys) * rounds * cores / rate, taken)
+
+    def simulate(key, mdp):
+        return ucljax.simulate(key, mdp, agent, rounds, None, cell.leap, cell.rollout or "policy")
+
+    simulated_only = cell.leap or cell.rollout
+    return {
+        "case": " ".join([family, *flags[1:]]),
+        "command line, rounds/s": [line["rounds_per_second"] for line in lines],
+        "sweep": ratios(seeds * rounds / rate, swept),
+        "vmap(simulate)": share_of_rate(simulate),
+        "act and update": "n/a"
+        if simulated_only
+        else share_of_rate(lambda key, mdp: own_scan(agent, rounds, key, mdp)),
+    }
+
+
+def ways_in(repeats):
+    """The rate per core of each way in, over the command line's. `sweep` includes its dataset."""
+    for case in CASES:
+        yield compare(repeats, *case)
