@@ -94,7 +94,10 @@ def main(arguments=None):
     machine = environment()
     console.print(", ".join(f"{name}: {value}" for name, value in machine.items()))
     for part in [parts[name] for name in options.parts] or SPEED:
-        rows = results[part.__name__] = list(part(options.repeats))
+        rows = results[part.__name__] = []
+        for row in part(options.repeats):
+            rows.append(row)
+            print(part.__name__, *map(shown, row.values()), sep=" | ", file=sys.stderr)
         table = Table(*rows[0], box=box.MARKDOWN)
         for row in rows:
             table.add_row(*map(shown, row.values()))

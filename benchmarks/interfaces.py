@@ -16,7 +16,7 @@ CASES = [
     ("mixture", {}, 256, 10_000),
     ("mixture", {"states": 11, "actions": 3, "d": 21, "gamma": 0.999}, 64, 10_000),
     ("mixture", {"states": 32, "actions": 8, "d": 32}, 16, 4_000),
-    ("gridworld", {"states": 10_000, "d": 4}, 2, 100),
+    ("gridworld", {"states": 10_000, "d": 4}, 2, 20),
     ("riverswim", {}, 32, 10_000),
     ("hard", {"d": 3, "leap": 0.05}, 512, 10**12),
     ("mixture", {"agent": "uclk"}, 512, 20_000),

@@ -139,7 +139,7 @@ def _regress(
         if len(part) == len(x):
             factor = block
         else:
-            block, direction = lax.optimization_barrier((block, direction))
+            block, direction = stored(block), stored(direction)
             factor = stored(lax.dynamic_update_slice(factor, block, (0, columns.start)))
     gain = total(gains)
     step = weight / (1 + gain) * (target - contract(estimate, x))

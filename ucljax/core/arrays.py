@@ -7,13 +7,17 @@ import functools
 import operator
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, ArrayLike, Shaped
 
 # Sums of up to SHORT terms are one unrolled expression. Longer ones go a GROUP at a time, which is
 # as many rows as the cache and the registers follow well. Past LONG, library kernels win.
 SHORT, GROUP, LONG = 12, 8, 128
+
+_barrier_call = jax.jit(lax.optimization_barrier)
 
 
 def groups(length: int) -> list[slice]:
@@ -80,6 +84,9 @@ def contract(a: Shaped[Array, "k ..."], b: Shaped[Array, "k ..."]) -> Shaped[Arr
 
 def stored(value: Array) -> Array:
     """Compute `value` once. XLA would otherwise redo it for each element that depends on it."""
+    if jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu":
+        # This XLA drops barriers before it fuses, but it fuses nothing across a call.
+        return set_xla_metadata(_barrier_call(value), inlineable="false")
     return lax.optimization_barrier(value)
 
 

@@ -24,7 +24,7 @@ _FUSIBLE_NAMES = """
     not optimization_barrier or pad pow reduce_and reduce_max reduce_min reduce_or reduce_sum
     rem reshape round rsqrt scan select_n shift_left shift_right_arithmetic
     shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub
-    threefry2x32 transpose unstack while xor
+    threefry2x32 transpose unstack while xla_metadata_value xor
 """
 _FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
 _SMALL_PRODUCT = 1024  # entries of an operand

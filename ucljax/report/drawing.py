@@ -55,9 +55,6 @@ def legible(options: Sequence[Options]) -> bool:
 def _log_ticks(axis: Axis, places: Sequence[float]) -> None:
     """Few ticks in plain text, which costs a third of what Matplotlib's own do to draw."""
     low, high = axis.get_view_interval()
-    if high < 1.001 * low:  # values that differ by rounding alone
-        low, high = low / 2, high * 2
-        axis.set_view_interval(low, high, ignore=True)
     steps = np.diff(np.log(np.unique(places)))
     widest = 2 + max((len(number(place)) for place in places), default=0)
     locator: ticker.Locator
@@ -185,9 +182,14 @@ class Canvas:
         if not self.drawn:
             ax.set(xscale="linear", yscale="linear", xticks=[], yticks=[])
             ax.text(0.5, 0.5, "nothing above zero to draw", ha="center", transform=ax.transAxes)
-        for axis, places in ((ax.xaxis, self.x_ticks), (ax.yaxis, ())):
-            if axis.get_scale() == "log":
-                _log_ticks(axis, places)
+        axes = ((ax.xaxis, self.x_ticks), (ax.yaxis, ()))
+        logarithmic = [(axis, places) for axis, places in axes if axis.get_scale() == "log"]
+        for axis, _ in logarithmic:
+            low, high = axis.get_data_interval()
+            if high < 1.001 * low:  # values that differ by rounding alone
+                axis.set_data_interval(low / 2, high * 2)
+        for axis, places in logarithmic:
+            _log_ticks(axis, places)
         # Remarks that have no mark come last.
         entries = sorted(self.key.items(), key=lambda e: e[1].get_marker() == e[1].get_linestyle())
         if self.ramp:

@@ -1,13 +1,13 @@
 """The statistics of a study, as plain JSON."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from ucljax.core.jsonable import plain
 from ucljax.report.inference import LAWS, difference, fit, fitted_quantities
 from ucljax.report.intervals import CONFIDENCE, quantile_ranks
 from ucljax.report.labels import labels
@@ -21,17 +21,6 @@ _FAULT_NOTICES = {
     "overflow": "Samples overflowed the stack of levels",
     "empty_sets": "Some plans met an empty confidence set",
 }
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NumPy types, NaN or infinity."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _coverage(cell: Cell) -> dict[str, float]:
@@ -164,4 +153,4 @@ def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> d
         ],
         "differences": differences,
     }
-    return _plain(found_statistics)
+    return plain(found_statistics)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ucljax.core.jsonable import plain
 from ucljax.simulation.ladder import checkpoints
 from ucljax.sweeps import layout
 from ucljax.sweeps.cells import Cell
@@ -31,15 +32,6 @@ def _finished(job: Job, cell: Cell) -> Arrays:
             rows = [seed in wanted for seed in seeds]
             pieces.append({name: values[rows] for name, values in totals.items()})
     return {name: np.concatenate([p[name] for p in pieces]) for name in (pieces or [{}])[0]}
-
-
-def _plain(value: Any) -> Any:
-    """Plain JSON, which has no NaN or infinity."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def summarise(job: Job, cell: Cell) -> dict[str, Any] | None:
@@ -114,4 +106,4 @@ def summarise(job: Job, cell: Cell) -> dict[str, Any] | None:
         "rounds_per_second": timing.rounds_per_second,
         "compile_seconds": timing.compile_seconds,
     }
-    return {name: _plain(value) for name, value in summary.items()}
+    return plain(summary)
