@@ -15,8 +15,8 @@ def seconds_of(lines):
 
 
 def overhead(repeats):
-    """Seconds for 4,096 seeds of `mixture`, once programs are cached."""
-    seeds, agent = 4096, ucljax.upac_uclk(0.1)
+    """Seconds for 2,048 seeds of `mixture`, once programs are cached."""
+    seeds, agent = 2048, ucljax.upac_uclk(0.1)
     batch = jax.jit(jax.vmap(lambda key: ucljax.simulate(key, ucljax.envs.mixture(key), agent)))
 
     def bare(first):
@@ -43,7 +43,7 @@ def overhead(repeats):
 
 def padding(repeats):
     """Every fifth d of `--d 2..32`."""
-    options, sample = {"seeds": 128, "rounds": 2000, "radius_scale": 0.1}, range(2, 33, 5)
+    options, sample = {"seeds": 32, "rounds": 2000, "radius_scale": 0.1}, range(2, 33, 5)
 
     def ratio():
         padded = [c for c in product("mixture", d="2..32", **options) if c["config"]["d"] in sample]
@@ -64,10 +64,10 @@ def memory(repeats):
 
 
 def cluster(repeats):
-    """4,096 seeds on a Ray cluster made of this machine."""
+    """2,048 seeds on a Ray cluster made of this machine."""
     import ray
 
-    options = {"seeds": 4096, "radius_scale": 0.1}
+    options = {"seeds": 2048, "radius_scale": 0.1}
     local, _ = rates(repeats, "mixture", **options)
     ray.init("local", num_cpus=CORES, include_dashboard=False, _node_ip_address="127.0.0.1")
     remote, _ = rates(repeats, "mixture", ray="auto", **options)

@@ -32,10 +32,11 @@ def _single(word: UInt32[Array, "..."]) -> Float32[Array, "..."]:
     return ((word >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-def uniform_pairs(stream: Stream, rows: int, columns: int) -> Float32[Array, "2 rows columns"]:
-    """Two tables of draws from (0, 1). A larger table begins with the smaller one."""
-    words = _hash(stream, jnp.arange(rows)[:, None], jnp.arange(columns)[None])
-    return _single(jnp.stack(words))
+def uniform_pairs(
+    stream: Stream, row: Integer[Array, "..."], column: Integer[Array, "..."]
+) -> Float32[Array, "2 ..."]:
+    """Two draws from (0, 1) for each place in a table."""
+    return _single(jnp.stack(_hash(stream, row, column)))
 
 
 def uniform(

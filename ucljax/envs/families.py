@@ -15,19 +15,29 @@ from ucljax.core.streams import Stream, stream_of, substream, uniform, uniform_p
 from ucljax.mdp.model import MDP, checked_gamma, from_state_zero, linear_task, zero_sum_basis
 
 HARD_MAX_D = 12
+_PIECE = 256
 
 
 def _gamma_of_a_fifth(stream: Stream, exponentials: Float32[Array, "rows columns"]) -> Array:
     """Gamma(0.2) draws, by Jöhnk's method. JAX's own sampler takes seconds to compile."""
+    rows, columns = exponentials.shape
+    pieces, offsets = -(-columns // _PIECE), jnp.arange(_PIECE)
 
-    def attempt(search: tuple[Array, Array]) -> tuple[Array, Array]:
-        number, betas = search
-        first, second = uniform_pairs(substream(stream, number), *betas.shape)
-        both = first**5 + second * jnp.sqrt(jnp.sqrt(second))
-        return number + 1, jnp.where((betas < 0) & (both <= 1), first**5 / both, betas)
+    # A piece is tried again until all of it is accepted, so short ones waste fewer draws.
+    def betas_of(piece: Array) -> Array:
+        row, first = lax.div(piece, pieces), lax.rem(piece, pieces) * _PIECE
 
-    undrawn = (jnp.int32(0), jnp.full_like(exponentials, -1))
-    _, betas = lax.while_loop(lambda search: jnp.any(search[1] < 0), attempt, undrawn)
+        def attempt(search: tuple[Array, Array]) -> tuple[Array, Array]:
+            number, betas = search
+            u, v = uniform_pairs(substream(stream, number), row, first + offsets)
+            both = u**5 + v * jnp.sqrt(jnp.sqrt(v))
+            return number + 1, jnp.where((betas < 0) & (both <= 1), u**5 / both, betas)
+
+        undrawn = (jnp.int32(0), jnp.full(_PIECE, -1, jnp.float32))
+        return lax.while_loop(lambda search: jnp.any(search[1] < 0), attempt, undrawn)[1]
+
+    betas = lax.map(betas_of, jnp.arange(rows * pieces))
+    betas = betas.reshape(rows, -1)[:, :columns]
     return jnp.maximum(betas * exponentials, jnp.finfo(jnp.float32).tiny)
 
 
@@ -105,7 +115,7 @@ def _mixture(
 ) -> MDP:
     # A row of float32 draws per feature: a key names one model at any padding and dtype.
     stream = stream_of(key)
-    draws, spare = uniform_pairs(stream, width, 1 + states * actions * states)
+    draws, spare = uniform_pairs(stream, *jnp.ogrid[:width, : 1 + states * actions * states])
     exponentials = -jnp.log(draws)
     gammas = _gamma_of_a_fifth(substream(stream, -1), exponentials[:, 1:]).astype(dtype)
     gammas = gammas.T.reshape(states, actions, states, width)

@@ -38,7 +38,7 @@ def _gridworld(key: PRNGKeyArray, gamma: Array, *, states: int, d: int, dtype: D
     column, neighbour = cell % width + across, cell + across + width * down
     free = (column >= 0) & (column < width) & (neighbour >= 0) & (neighbour < states)
 
-    draws, spare = uniform_pairs(stream_of(key), d, 1 + states)
+    draws, spare = uniform_pairs(stream_of(key), *jnp.ogrid[:d, : 1 + states])
     wind = (4 * draws[:, 1:].T).astype(jnp.int32)[:, None, None, :]
     action, slot = jnp.arange(4)[None, :, None, None], jnp.arange(4)[None, None, :, None]
     steered = (slot == action) & (action != (wind + 2) % 4)
