@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
 from tests.convex import confidence_set, valid_maxima
-from tests.helpers import KEY, run_json, small, transitions_of
+from tests.helpers import KEY, refusal, run_json, small, transitions_of
 from tests.reference import optimal_value
 from ucljax.envs import from_tabular, hard
 
@@ -133,3 +133,8 @@ def test_empty_sets_are_counted(capsys):
 def test_an_unknown_planner_is_refused():
     with pytest.raises(ValueError, match="planner must be closed-form, row, exact"):
         ucljax.upac_uclk(planner="best")
+
+
+def test_exact_refuses_a_model_that_it_could_never_finish(capsys):
+    message = refusal(capsys, "run", "gridworld", "--states", 1200, "--planner", "exact")
+    assert "use the row planner" in message

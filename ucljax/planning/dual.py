@@ -42,6 +42,10 @@ class Answer(NamedTuple):
 class Planner(abc.ABC):
     """A way to minimise the dual. It is static: equal planners share a compiled program."""
 
+    def check(self, task: Task) -> None:
+        """Raise a ValueError if the task is too large for this planner."""
+        return
+
     def cold_start(self, task: Task) -> Float[Array, "K P"] | None:
         """The multipliers to begin with, if the planner keeps any."""
         return None
@@ -82,6 +86,7 @@ class Tightening:
 
 def first_tightening(planner: Planner, task: Task, levels: int) -> Tightening:
     """The planner's state for a stack of this size, before any sweep."""
+    planner.check(task)
     cold = planner.cold_start(task)
     return Tightening(planner, None if cold is None else jnp.stack([cold] * levels), counter())
 

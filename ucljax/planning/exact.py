@@ -15,6 +15,7 @@ from ucljax.planning import dual
 from ucljax.planning.dual import Answer, Ellipsoid
 
 _CENTRING, _STEP_FRACTION, _MAX_STEPS = 0.2, 0.95, 80
+_MAX_ENTRIES = 10**8  # beyond this, one sweep takes minutes
 _BATCH_ENTRIES = 2**20  # pairs are solved in batches of about this many entries of A
 
 _dot = functools.partial(jnp.matmul, precision="highest")
@@ -115,6 +116,15 @@ def _with_all_row_sums(task: Task, ellipsoid: Ellipsoid) -> Ellipsoid:
 class ExactPlanner(dual.Planner):
     """The reference planner: the maximum over the θ whose rows are all distributions."""
 
+    def check(self, task: Task) -> None:
+        pairs = task.rewards.size
+        constraints = len(task.raw.base) * (1 if self.couples_blocks(task) else pairs)
+        if pairs * constraints > _MAX_ENTRIES:
+            raise ValueError(
+                f"the exact planner takes at most {_MAX_ENTRIES:,} pairs times constraints, and "
+                f"this model has {pairs:,} times {constraints:,}; use the row planner"
+            )
+
     def couples_blocks(self, task: Task) -> bool:
         return len(task.blocks) > 1
 
@@ -127,8 +137,8 @@ class ExactPlanner(dual.Planner):
         rows, margins = dual.whitened_constraints(task.coordinates(centred), cut)
         distance = _solve_all(jnp.zeros_like(cut.centre), rows, margins, shared=False, pull=1)[2]
         spent = ellipsoid.room - cut.room + larger(cut.room, 0) * distance**2
-        left = ellipsoid.room - spent.sum()
-        return cut._replace(room=jnp.where(left < 0, -1, cut.room - (spent.sum() - spent)))
+        room = cut.room - (spent.sum() - spent)
+        return cut._replace(room=jnp.where(spent.sum() > ellipsoid.room, -1, room))
 
     def solve(
         self,
