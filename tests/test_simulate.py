@@ -58,7 +58,12 @@ def test_measurements_equal_a_numpy_run_on_the_same_trajectory():
 def test_agrees_with_the_compiled_loop(states, actions, d, gamma, scale):
     seeds, rounds = 1000, 1500
     arrays = compiled_loop.random_models(seeds, states, actions, d)
-    theirs = compiled_loop.run_seeds(*arrays, d, gamma, scale, rounds, 16, 1e-4)[:, :-1]
+    # Seed by seed, since the parallel wrapper would double the time that Numba compiles.
+    results = (
+        compiled_loop.run_seed(seed, *model, d, gamma, scale, rounds, 16, 1e-4)
+        for seed, model in enumerate(zip(*arrays, strict=True))
+    )
+    theirs = np.array([[*mistakes, regret] for mistakes, regret, _ in results])
     run = batch(
         lambda key: mixture(key, states, actions, d, gamma),
         ucljax.upac_uclk(scale, tol=1e-4),

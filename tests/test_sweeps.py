@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ucljax
 from tests.helpers import output_of, python, refusal, run_json
 from ucljax.simulation.ladder import checkpoints
+from ucljax.sweeps import chunks
 from ucljax.sweeps.chunks import Chunk
 from ucljax.sweeps.fingerprints import fingerprint
 from ucljax.sweeps.runner import open_job
@@ -63,6 +64,24 @@ def test_results_do_not_depend_on_the_width_of_chunks():
     options = {"states": 3, "actions": 2, "d": 2, "radius_scale": 0.05, "rounds": 1000}
     wide = sweep("mixture", seeds=130, **options)
     xr.testing.assert_equal(wide.sel(seed=slice(0, 7)), sweep("mixture", **options))
+
+
+@pytest.mark.parametrize("setting", [("_WINDOW", 1), ("_SLACK", 0)], ids=["singly", "voided"])
+def test_results_do_not_depend_on_how_checkpoints_share_calls(monkeypatch, setting):
+    calls, step = [], chunks._step
+
+    def counted(carry, ladder, steps, sweeps):
+        calls.append(steps.max())
+        return step(carry, ladder, steps, sweeps)
+
+    monkeypatch.setattr(chunks, "_step", counted)
+    monkeypatch.setattr(chunks, "_CALL_SECONDS", 10.0)
+    options = {"states": 3, "actions": 2, "d": 2, "radius_scale": 0.001, "rounds": 900}
+    shared = sweep("mixture", **options)
+    assert max(calls) > 1
+    assert 0 < shared["covered"].mean() < 1
+    monkeypatch.setattr(chunks, *setting)
+    xr.testing.assert_equal(shared, sweep("mixture", **options))
 
 
 def test_instance_fixes_the_model_and_not_the_trajectory():
@@ -141,8 +160,8 @@ from ucljax.sweeps import chunks
 used, step = set(), chunks._step
 def spy(*arguments):
     result = step(*arguments)
-    if arguments[2].max() == 1000:
-        used.update(result.round.devices())
+    if arguments[1].max() == 1000:
+        used.update(result[0].round.devices())
     return result
 chunks._step = spy
 main(["run", *{arguments}, "--json"])
@@ -162,7 +181,9 @@ def test_faults_reach_python_callers_as_warnings():
 @pytest.mark.parametrize("call_cost", [0.001, 0.02])
 def test_the_forecast_sees_past_the_fixed_cost_of_a_call(call_cost):
     now, played = 0.0, 0
-    trial = Trial(Chunk(SimpleNamespace(leap=0), range(100), 100, rounds=10**9), lambda: now)
+    trial = Trial(
+        Chunk(SimpleNamespace(rollout=None, leap=0), range(100), 100, rounds=10**9), lambda: now
+    )
     for reached in checkpoints(10**9):  # at 1 µs a round and seed
         now, played = now + call_cost + 1e-4 * (reached - played), reached
         if not trial.watch(np.full(100, reached)):

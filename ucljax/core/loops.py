@@ -19,10 +19,10 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 # and its matrix product is a naive loop, so kernels with those or a large product run unfused.
 _FUSIBLE_NAMES = """
     abs add and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp clz concatenate
-    cond convert_element_type copy cos div dynamic_slice dynamic_update_slice eq erf_inv exp
-    expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p lt max min mul ne neg
-    not optimization_barrier or pad pow reduce_and reduce_max reduce_min reduce_or reduce_sum
-    rem reshape round rsqrt scan select_n shift_left shift_right_arithmetic
+    cond convert_element_type copy cos custom_vmap_call div dynamic_slice dynamic_update_slice
+    eq erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p lt max
+    min mul ne neg not optimization_barrier or pad pow reduce_and reduce_max reduce_min
+    reduce_or reduce_sum rem reshape round rsqrt scan select_n shift_left shift_right_arithmetic
     shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub
     threefry2x32 transpose unstack while xla_metadata_value xor
 """

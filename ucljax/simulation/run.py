@@ -10,6 +10,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.agents.protocol import Agent
+from ucljax.core.arrays import put, take
+from ucljax.core.loops import seed_kernel
 from ucljax.core.precision import checked, is_traced
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import Carry, advance, check_rounds, start
@@ -125,16 +127,37 @@ def simulate(
     check_rounds(rounds, mdp.task.dtype)
     checked("rounds", rounds, lambda n: (n >= 1) & (n % 1 == 0), "a whole number, at least 1")
     carry = start(key, mdp, agent, epsilons, leap, gap)
-    return _climb(carry, np.array(checkpoints(int(rounds))))
+    return _whole_run(carry, np.array(checkpoints(int(rounds))))
 
 
 @jax.jit
-def _climb(carry: Carry, ladder: Integer[Array, " C"]) -> Run:
-    def climb(progress: Progress, until: Array) -> tuple[Progress, Run]:
-        moved, run = measure(advance(Carry(carry.setup, progress), until))
-        return moved.progress, run
-
-    run = lax.scan(climb, carry.progress, ladder)[1]
+def _whole_run(carry: Carry, ladder: Integer[Array, " C"]) -> Run:
+    run = climb(carry, ladder, len(ladder), None)[1]
     return run._replace(
         epsilons=run.epsilons[0], smallest_gap=run.smallest_gap[0], leap=run.leap[0]
     )
+
+
+@seed_kernel
+def climb(
+    carry: Carry, ladder: Integer[Array, " C"], steps: ArrayLike, max_sweeps: ArrayLike | None
+) -> tuple[Progress, Run]:
+    """Advance to each of the first `steps` rounds of `ladder`, and measure there.
+
+    A step that needs more than `max_sweeps` ends the climb, and its row shows where.
+    """
+
+    def step(state: tuple[Progress, Run, Array, Array]) -> tuple[Progress, Run, Array, Array]:
+        progress, rows, index, _ = state
+        until = take(ladder, index)
+        moved = advance(Carry(carry.setup, progress), until, max_sweeps)
+        measured, row = measure(moved)
+        arrived = row.rounds == until
+        covered = jnp.where(arrived, measured.progress.covered, progress.covered)
+        rows = jax.tree.map(lambda column, entry: put(column, index, entry), rows, row)
+        return moved.progress._replace(covered=covered), rows, index + 1, arrived
+
+    shapes = jax.eval_shape(measure, carry)[1]
+    blank = jax.tree.map(lambda s: jnp.zeros((len(ladder), *s.shape), s.dtype), shapes)
+    first = (carry.progress, blank, jnp.int32(0), jnp.array(True))
+    return lax.while_loop(lambda state: state[3] & (state[2] < steps), step, first)[:2]

@@ -1,7 +1,6 @@
 """Playing one chunk of seeds for a slice of time. Threads and Ray workers both call `play`."""
 
 import dataclasses
-import functools
 import math
 import time
 from collections.abc import Callable
@@ -14,17 +13,20 @@ from jaxtyping import Array, Integer
 
 from ucljax.agents.protocol import Agent
 from ucljax.mdp.model import MDP
-from ucljax.simulation.carry import Carry, advance, start
+from ucljax.simulation.carry import Carry, start
 from ucljax.simulation.ladder import checkpoints, is_rung
-from ucljax.simulation.loop import Progress, Setup
+from ucljax.simulation.loop import Progress
 from ucljax.simulation.rollouts import Rollout
-from ucljax.simulation.run import Run, measure
+from ucljax.simulation.run import Run, climb
 from ucljax.sweeps.cells import Cell, seed_keys
 
 Arrays = dict[str, np.ndarray]
 
 _CALL_SECONDS = 0.25  # short enough for Ctrl-C and the progress bar
 _LONGEST_CALL_SECONDS = 10.0
+_WINDOW = 12  # checkpoints in one call: early ones lie so close that calls would cost the most
+_SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
+_ROWS = 3072  # of measurements that one call returns, over all seeds
 _NOT_STORED = ("rounds", "epsilons", "leap")
 
 
@@ -73,32 +75,25 @@ def start_arguments(cell: Cell) -> tuple[Agent[Any], np.ndarray, float | None, R
 
 
 _start_batch = jax.jit(start_batch)
-
-
-@functools.partial(jax.jit, donate_argnames="progress")
-def _step(
-    setup: Setup, progress: Progress, until: Integer[Array, " N"], max_sweeps: int
-) -> Progress:
-    return jax.vmap(advance, (0, 0, None))(Carry(setup, progress), until, max_sweeps).progress
-
-
-@jax.jit
-def _measure(carry: Carry) -> tuple[Array, Run]:
-    measured, run = jax.vmap(measure)(carry)
-    return measured.progress.covered, run
+_step = jax.jit(jax.vmap(climb, (0, None, 0, None)))
 
 
 class _Pace:
     """Sizes calls to be short, yet long enough to dwarf their fixed cost."""
 
-    def __init__(self) -> None:
-        self.sweeps, self._shortest = 1, math.inf
+    def __init__(self, rows: int) -> None:
+        self.sweeps, self.rows, self._shortest = 1, rows, math.inf
 
-    def note(self, seconds: float, used_up: bool) -> None:
+    def window(self, ahead: list[int], reached: int) -> list[int]:
+        """The next checkpoint, and the rungs after it that one call should reach."""
+        last = reached + self.sweeps // 2
+        return ahead[:1] + [c for c in ahead[1 : self.rows] if c <= last and is_rung(c)]
+
+    def note(self, seconds: float, sweeps: int) -> None:
         self._shortest = min(self._shortest, seconds)
         room = min(max(_CALL_SECONDS, 8 * self._shortest), _LONGEST_CALL_SECONDS) / seconds
-        if used_up or room < 1:
-            self.sweeps = math.ceil(self.sweeps * min(room, 16))
+        grown = max(self.sweeps, sweeps * min(room, 64))
+        self.sweeps = math.ceil(self.sweeps * room if room < 1 else grown)
 
 
 def _named_leaves(progress: Progress) -> dict[str, Array]:
@@ -139,6 +134,13 @@ def _unpack(saved: Arrays, carry: Carry) -> Carry:
     return carry._replace(progress=jax.tree.unflatten(structure, leaves.values()))
 
 
+def _record(part: Part, window: list[int], run: Run, seeds: int) -> None:
+    fields = {k: v for k, v in run._asdict().items() if k not in _NOT_STORED and v is not None}
+    for row, checkpoint in enumerate(window):
+        totals = {name: np.asarray(rows)[:seeds, row].copy() for name, rows in fields.items()}
+        part.measured.setdefault(checkpoint, totals)
+
+
 def play(
     chunk: Chunk,
     part: Part,
@@ -167,26 +169,33 @@ def play(
         elif part.carry is None or reached.sum() >= part.carry["round"].sum():
             part.carry = _pack(carry, count)
 
-    pace, going, detour = _Pace(), True, False
-    for checkpoint in (c for c in checkpoints(chunk.rounds) if c >= first.max()):
-        rung = is_rung(checkpoint)
-        detour = (cell.leap > 0 or cell.rollout is not None) and not rung
-        if detour and not on_detour:
-            keep(detour=False)
-        until = np.where(lanes < count, checkpoint, 0)
-        while going and reached.min() < checkpoint:
-            began = time.perf_counter()
-            carry = carry._replace(progress=_step(*carry, until, pace.sweeps))
-            reached = np.array(carry.progress.round)[:count]
-            pace.note(time.perf_counter() - began, reached.min() < checkpoint)
-            going = carry_on(reached)
-        if reached.min() < checkpoint:
-            break
-        covered, run = _measure(carry)
-        totals = {k: v for k, v in run._asdict().items() if k not in _NOT_STORED and v is not None}
-        part.measured.setdefault(checkpoint, {k: np.array(v)[:count] for k, v in totals.items()})
-        if rung:  # a longer run has no other test of coverage
-            carry = carry._replace(progress=carry.progress._replace(covered=covered))
+    ahead = [c for c in checkpoints(chunk.rounds) if c >= first.max()]
+    rows = 1 if cell.rollout else min(max(_ROWS // chunk.width, 1), _WINDOW)
+    pace, going, detour = _Pace(rows), True, False
+    while ahead and going:
+        window = pace.window(ahead, int(reached.min()))
+        rung = is_rung(window[0])
+        if (cell.leap > 0 or cell.rollout is not None) and not rung and not detour:
+            detour = True
+            if not on_detour:
+                keep(detour=False)
+        began = time.perf_counter()
+        ladder, steps = np.resize(window, rows), np.where(lanes < count, len(window), 0)
+        progress, run = _step(carry, ladder, steps, pace.sweeps * (_SLACK if window[1:] else 1))
+        now = np.array(progress.round)[:count]
+        arrived = now.min() == window[-1]
+        sweeps = np.max(np.asarray(progress.sweeps) - np.asarray(carry.progress.sweeps))
+        pace.note(time.perf_counter() - began, int(sweeps) if arrived else pace.sweeps)
+        if arrived:
+            _record(part, window, run, count)
+            del ahead[: len(window)]
+        elif len(window) > 1:  # seeds must not part at a checkpoint, so this call is void
+            pace.rows = 1
+            continue
+        if not rung:  # a longer run has no other test of coverage
+            progress = progress._replace(covered=carry.progress.covered)
+        carry, reached = carry._replace(progress=progress), now
+        going = carry_on(reached)
 
     if not part.missing(chunk.rounds) and (detour or not keep_carry):
         part.detour = None
