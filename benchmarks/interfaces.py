@@ -1,5 +1,6 @@
 """Each feature through each way in."""
 
+import functools
 import statistics
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import ucljax
 from benchmarks.common import CORES, command, ratios, timed
 from ucljax.sweeps.cells import cells_of
+from ucljax.sweeps.sources import AGENTS
 from ucljax.sweeps.study import Study
 
 # family, options, seeds, rounds
@@ -19,8 +21,7 @@ CASES = [
     ("gridworld", {"states": 10_000, "d": 4}, 2, 20),
     ("riverswim", {}, 32, 10_000),
     ("hard", {"d": 3, "leap": 0.05}, 512, 10**12),
-    ("mixture", {"agent": "uclk"}, 512, 20_000),
-    ("mixture", {"agent": "mbie-eb"}, 512, 20_000),
+    *(("mixture", {"agent": agent}, 128, 10_000) for agent in list(AGENTS)[1:]),
     ("mixture", {"planner": "row"}, 8, 300),
     ("mixture", {"planner": "exact"}, 4, 60),
     ("mixture", {"gap": "rollout"}, 8, 10_000),
@@ -55,22 +56,24 @@ def compare(repeats, family, options, seeds, rounds):
     keys = jax.random.split(jax.random.key(0), max(seeds // cores, 1))
     agent, models = cell.agent(), cell.models(jnp.arange(len(keys)))
 
-    def share_of_rate(run):
-        _, taken = timed(repeats, jax.jit(jax.vmap(run)), keys, models)
+    def share_of_rate(batch):
+        _, taken = timed(repeats, jax.jit(batch), keys, models)
         return ratios(len(keys) * rounds * cores / rate, taken)
 
     def simulate(key, mdp):
         return ucljax.simulate(key, mdp, agent, rounds, None, cell.leap, cell.rollout or "policy")
 
-    simulated_only = cell.leap or cell.rollout
+    def mapped(*batch):
+        return jax.lax.map(lambda seed: scan(*seed), batch)
+
+    scan, playable = functools.partial(own_scan, agent, rounds), not (cell.leap or cell.rollout)
     return {
         "case": " ".join([family, *flags[1:]]),
         "command line, rounds/s": [line["rounds_per_second"] for line in lines],
         "sweep": ratios(seeds * rounds / rate, swept),
-        "vmap(simulate)": share_of_rate(simulate),
-        "act and update": "n/a"
-        if simulated_only
-        else share_of_rate(lambda key, mdp: own_scan(agent, rounds, key, mdp)),
+        "vmap(simulate)": share_of_rate(jax.vmap(simulate)),
+        "own scan, vmap": share_of_rate(jax.vmap(scan)) if playable else "n/a",
+        "own scan, lax.map": share_of_rate(mapped) if playable else "n/a",
     }
 
 

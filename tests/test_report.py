@@ -237,3 +237,11 @@ def test_the_manuals_example(store, monkeypatch, capsys, undrawn):
     exec(example + "plt.close(figure)", {})
     assert "exponent" in capsys.readouterr().out
     assert Path("paper/report.html").exists()
+
+
+@pytest.mark.filterwarnings("error")
+def test_gaps_that_differ_by_rounding_get_a_usable_axis():
+    data = dataset(grid(agent=["one", "other"]))
+    data["smallest_gap"][:] = np.array([[0.41], [np.nextafter(0.41, 1)]])
+    low, high = drawn(report.envelope, data).get_xlim()
+    assert low < 0.3 < 0.6 < high

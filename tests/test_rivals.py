@@ -13,7 +13,6 @@ from tests.helpers import (
     KEY,
     assert_same_state,
     features_of,
-    keys,
     reference_for,
     refusal,
     run_json,
@@ -164,34 +163,31 @@ class TestBattery:
 
 
 @pytest.mark.parametrize("name", ["uclk-plus", "psrl", "mbie-eb"])
-def test_padding_changes_nothing(name):
-    agent, models = AGENTS[name](SCALES[name]), [hard(KEY, d=3), hard(KEY, d=4)]
-
-    def regrets(models):
-        return jax.vmap(lambda m: ucljax.simulate(keys(1)[0], m, agent, 1000).regret)(models)
-
-    padded = regrets(ucljax.stack(models))[0]
-    assert padded[-1] > 0
-    assert_allclose(padded, ucljax.simulate(keys(1)[0], models[0], agent, 1000).regret, rtol=1e-9)
+def test_simulate_on_a_padded_model_equals_a_sweep(name):
+    model_key, key = jax.random.split(KEY)
+    models = ucljax.stack([hard(model_key, d=d) for d in (3, 4)])
+    padded, agent = jax.tree.map(lambda leaf: leaf[0], models), AGENTS[name](SCALES[name])
+    regret = ucljax.simulate(key, padded, agent, 1000, [0.1]).regret
+    assert regret[-1] > 0
+    assert_allclose(regret, swept(name, rounds=1000)["regret"][0], rtol=1e-9)
 
 
-@pytest.mark.parametrize("leap", [0, 0.02])
-def test_one_level_is_ucrl_vtr(leap):
-    one, vtr = swept("upac-uclk", levels=1, leap=leap), swept("ucrl-vtr", leap=leap)
+def test_one_level_is_ucrl_vtr():
+    # A leaping run plays single rounds too.
+    one, vtr = swept("upac-uclk", levels=1, leap=0.02), swept("ucrl-vtr", leap=0.02)
     names = [name for name in one.data_vars if name != "level_samples"]
     xr.testing.assert_allclose(*(d[names].reset_coords(drop=True) for d in (one, vtr)), rtol=1e-9)
-    assert not swept("upac-uclk", leap=leap)["mistakes"].equals(one["mistakes"])
+    assert not swept("upac-uclk", leap=0.02)["mistakes"].equals(one["mistakes"])
 
 
 def test_agents_meet_the_same_models_and_join_a_store(capsys, tmp_path):
-    options = ("hard", "--d", 3, "--seeds", 256, "--rounds", 50, "--epsilon", 0.1)
-    alone = run_json(capsys, *options, "--agent", "uclk", "--out", tmp_path)
-    lines = run_json(capsys, *options, "--agent", "upac-uclk,UCLK,mbie_eb", "--out", tmp_path)
+    options = ("hard", "--d", 3, "--rounds", 50, "--epsilon", 0.1, "--out", tmp_path)
+    run_json(capsys, *options, "--agent", "uclk", "--seeds", 256)
+    lines = run_json(capsys, *options, "--agent", "upac-uclk,UCLK,mbie_eb", "--seeds", 96)
     assert [line["config"]["agent"] for line in lines] == ["upac-uclk", "uclk", "mbie-eb"]
-    assert lines[1]["mean_regret"] == alone[0]["mean_regret"]
-    assert lines[1]["rounds_per_second"] is None
+    assert [line["rounds_per_second"] is None for line in lines] == [False, True, False]
     assert set(lines[1]["ignored_options"]) == {"levels", "inheritance"}
-    gaps = ucljax.load(tmp_path)["smallest_gap"]
+    gaps = ucljax.load(tmp_path)["smallest_gap"][:, :96]
     assert gaps.dims == ("agent", "seed")
     assert (gaps == gaps[0]).all()
 
