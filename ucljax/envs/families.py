@@ -115,7 +115,8 @@ def _mixture(
 ) -> MDP:
     # A row of float32 draws per feature: a key names one model at any padding and dtype.
     stream = stream_of(key)
-    draws, spare = uniform_pairs(stream, *jnp.ogrid[:width, : 1 + states * actions * states])
+    entries = jnp.arange(1 + states * actions * states)
+    draws, spare = uniform_pairs(stream, jnp.arange(width)[:, None], entries[None])
     exponentials = -jnp.log(draws)
     gammas = _gamma_of_a_fifth(substream(stream, -1), exponentials[:, 1:]).astype(dtype)
     gammas = gammas.T.reshape(states, actions, states, width)
