@@ -170,6 +170,8 @@ def play(
             part.carry = _pack(carry, count)
 
     ahead = [c for c in checkpoints(chunk.rounds) if c >= first.max()]
+    if ahead[0] == first.min() and ahead[0] in part.measured:
+        del ahead[0]  # or a slice of one call would never get further
     rows = 1 if cell.rollout else min(max(_ROWS // chunk.width, 1), _WINDOW)
     pace, going, detour = _Pace(rows), True, False
     while ahead and going:
