@@ -56,14 +56,16 @@ def gaps(repeats):
     """The rollout gap's excess over the policy gap on the same trajectories, in percent."""
     for family, d, scale, rounds, leap in [
         ("mixture", 4, 0.1, 10**5, 0),
+        ("mixture", 4, 0.1, 10**5, 0.05),
         ("mixture", 4, 1.0, 10**8, 0.05),
-        ("hard", 3, 0.1, 10**4, 0),
-        ("hard", 3, 1.0, 10**7, 0.05),
+        ("hard", 3, 1.0, 10**6, 0),
+        ("hard", 3, 1.0, 10**6, 0.05),
+        ("hard", 3, 1.0, 10**9, 0.05),
     ]:
         options = {"d": d, "radius_scale": scale, "rounds": rounds, "leap": leap, "seeds": 128}
-        study = {"gap": "rollout", "epsilon": [0.01, 0.1, 1], "rollout_probes": 4}
+        study = {"gap": "rollout", "epsilon": [0.01, 0.1, 1], "rollout_probes": 8}
         last = ucljax.sweep(family, progress=False, **study, **options).isel(round=-1)
-        row = {"family": family, "radius scale": scale, "rounds": rounds}
+        row = {"family": family, "radius scale": scale, "rounds": rounds, "η": leap}
         for epsilon in study["epsilon"]:
             at = last.sel(epsilon=epsilon)
             undecided = (at["mistakes_high"] - at["mistakes_low"]).mean() / at["mistakes"].mean()

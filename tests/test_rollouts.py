@@ -76,6 +76,23 @@ def test_equals_the_policy_gap_once_learning_has_stopped():
         assert_allclose(differences.std(), np.sqrt(np.mean(errors[:, -1] ** 2)), rtol=0.25)
 
 
+def test_a_leaping_run_has_the_gaps_of_one_that_plays_every_round():
+    # Late in a run the agent switches often, which forks miss if they start from a long epoch.
+    mdp, agent = hard(KEY, d=3), ucljax.upac_uclk(0.3)
+
+    @jax.jit
+    def mistakes(leap):
+        def run(key):
+            return ucljax.simulate(key, mdp, agent, 10**6, [0.01], leap, ucljax.Rollout(forks=8))
+
+        runs = jax.vmap(run)(keys(16))
+        return runs.mistakes[:, -1].mean(), runs.policy_mistakes[:, -1].mean()
+
+    (leaping, _), (plain, policy) = mistakes(0.05), mistakes(1e-12)
+    assert plain > 2 * policy
+    assert_allclose(leaping, plain, rtol=0.2)
+
+
 def test_pausing_changes_nothing():
     first = ucljax.start(KEY, MDP, AGENT, gap="rollout")
     carry, calls = first, 0

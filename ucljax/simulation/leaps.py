@@ -26,6 +26,17 @@ def rounds_to_wait(
     return jnp.where(length < jnp.minimum(worthwhile, limit), 4 * worthwhile, 0)
 
 
+def tapered(
+    leap: Float[Array, ""], limit: Integer[Array, ""], until: Integer[Array, ""]
+) -> Float[Array, ""]:
+    """η, shrunk with the `limit` rounds that are left before a probe at `until`.
+
+    An epoch plays its policy past the point where the agent would have left it. A fork from
+    there would show the recovery, so the run must arrive by ever shorter epochs.
+    """
+    return leap * limit.astype(leap.dtype) / until.astype(leap.dtype)
+
+
 def epoch_length(
     chain: Float[Array, "S S"],
     gains: Float[Array, " S"],

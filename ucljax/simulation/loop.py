@@ -76,6 +76,8 @@ def _play_epoch(setup: Setup, leap: Array, until: Array, progress: Progress) -> 
         lambda pair: setup.agent.gain(progress.agent_state, task, *pair), (states, policy)
     )
     chain, limit = follow(setup.solution.dynamics.probabilities, policy), until - progress.round
+    if setup.rollout is not None:
+        leap = leaps.tapered(leap, limit, until)
     length = leaps.epoch_length(chain, gains, state, leap, limit)
     path = leaps.draw_epoch(
         setup.stream,
