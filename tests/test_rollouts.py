@@ -90,7 +90,7 @@ def test_a_leaping_run_has_the_gaps_of_one_that_plays_every_round():
 
     (leaping, _), (plain, policy) = mistakes(0.05), mistakes(1e-12)
     assert plain > 2 * policy
-    assert_allclose(leaping, plain, rtol=0.2)
+    assert_allclose(leaping, plain, rtol=0.12)
 
 
 def test_pausing_changes_nothing():
