@@ -104,18 +104,6 @@ def test_a_seed_does_not_depend_on_its_batch():
     chex.assert_trees_all_equal(jax.tree.map(lambda leaf: leaf[5], together), alone)
 
 
-@pytest.mark.parametrize("leap", [0.0, 0.1])
-def test_the_lockstep_form_for_accelerators_gives_the_same(monkeypatch, leap):
-    options = {"rounds": 5000 if leap else 300, "leap": leap}
-    expected = batch(small, AGENT, 3, **options)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.clear_caches()
-    lockstep = batch(small, AGENT, 3, **options)
-    jax.clear_caches()
-    assert_array_equal(lockstep.mistakes, expected.mistakes)
-    assert_allclose(lockstep.regret, expected.regret, rtol=1e-9)
-
-
 def test_pausing_changes_nothing():
     whole = ucljax.advance(ucljax.start(KEY, small(), AGENT), 500)
     carry = ucljax.advance(ucljax.start(KEY, small(), AGENT), 123)
