@@ -87,7 +87,7 @@ def main(arguments=None):
         parser.exit(2, "JAX finds no GPU, so nothing was run. It needs a CUDA build of JAX.\n")
     jax.config.update("jax_enable_x64", True)
     if options.check:
-        tests = [sys.executable, "-m", "pytest", "-n0", "-k", AGREEMENT_TESTS]
+        tests = [sys.executable, "-m", "pytest", "-n0", "-m", "", "-k", AGREEMENT_TESTS]
         subprocess.run(tests, check=True, cwd=Path(__file__).parents[1])
 
     console, results = Console(width=250, markup=False, highlight=False), {}

@@ -9,17 +9,28 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
 
-# These check the numbers, or simulate at length, so they get the machine code that users get.
-OPTIMISED = {
-    "agent",
-    "examples",
-    "leaping",
-    "planners",
-    "rivals",
-    "rollouts",
-    "samplers",
-    "simulate",
-}
+# Further cases of tests that have a quicker one. Each compiles for 10 to 40 s.
+LONG = (
+    "test_a_run_stopped_midway_goes_on_exactly[15]",
+    "test_agrees_with_numpy_past_the_unrolled_sizes[140]",
+    "test_agrees_with_the_compiled_loop[6-5-3-0.8-0.2]",
+    "test_bias_is_within_its_bound[0.1-hard]",
+    "test_bias_is_within_its_bound[1.0-hard]",
+    "test_blocks_equal_dense_storage[options1]",
+    "test_leaps_close_to_round_by_round[uclk]",
+    "test_leaps_close_to_round_by_round[ucrl-vtr]",
+    "test_no_plan_is_left_unconverged[sixarms]",
+    "test_nothing_to_learn_gives_no_mistakes[sizes2]",
+    "test_padding_changes_no_result[False]",
+    "test_sparse_equals_dense[0.1]",
+    "test_ten_to_the_14_rounds_stay_exact_and_covered[hard]",
+    "test_the_lockstep_form_for_accelerators_gives_the_same[0.1]",
+)
+
+
+def pytest_itemcollected(item):
+    if item.name in LONG:
+        item.add_marker("long")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,14 +42,3 @@ def shared_program_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     compilation_cache.reset_cache()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def compile_effort(request):
-    """Elsewhere, compiling takes most of the time, and half as long without LLVM's optimiser."""
-    quick = request.path.stem.removeprefix("test_") not in OPTIMISED
-    # The level changes nothing on a CPU, but keeps the two kinds apart in jit's cache.
-    level = "O0" if quick else "UNKNOWN"
-    for name, value in {"disable_most_optimizations": quick, "optimization_level": level}.items():
-        jax.config.update(f"jax_{name}", value)
-        os.environ[f"JAX_{name.upper()}"] = str(value)
