@@ -22,7 +22,7 @@ def rounds_to_wait(
     length: Integer[Array, ""], limit: Integer[Array, ""], states: int
 ) -> Integer[Array, ""]:
     """Plain rounds to play after an epoch too short to have paid for itself."""
-    worthwhile = max(8, 2 * states - 16)  # about what an epoch costs, in rounds
+    worthwhile = max(8, states // 2)
     return jnp.where(length < jnp.minimum(worthwhile, limit), 4 * worthwhile, 0)
 
 
