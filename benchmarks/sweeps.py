@@ -43,7 +43,8 @@ def overhead(repeats):
 
 def padding(repeats):
     """Every fifth d of `--d 2..32`."""
-    options, sample = {"seeds": 32, "rounds": 2000, "radius_scale": 0.1}, range(2, 33, 5)
+    # With one seed, a cell has one core in both studies.
+    options, sample = {"seeds": 1, "rounds": 50_000, "radius_scale": 0.1}, range(2, 33, 5)
 
     def ratio():
         padded = [c for c in product("mixture", d="2..32", **options) if c["config"]["d"] in sample]
