@@ -21,6 +21,7 @@ LONG = (
     "test_leaps_close_to_round_by_round[ucrl-vtr]",
     "test_no_plan_is_left_unconverged[sixarms]",
     "test_nothing_to_learn_gives_no_mistakes[sizes2]",
+    "test_one_level_is_ucrl_vtr[0]",
     "test_padding_changes_no_result[False]",
     "test_sparse_equals_dense[0.1]",
     "test_ten_to_the_14_rounds_stay_exact_and_covered[hard]",

@@ -172,22 +172,24 @@ def test_simulate_on_a_padded_model_equals_a_sweep(name):
     assert_allclose(regret, swept(name, rounds=1000)["regret"][0], rtol=1e-9)
 
 
-def test_one_level_is_ucrl_vtr():
-    # A leaping run plays single rounds too.
-    one, vtr = swept("upac-uclk", levels=1, leap=0.02), swept("ucrl-vtr", leap=0.02)
+@pytest.mark.parametrize("leap", [0, 0.02])
+def test_one_level_is_ucrl_vtr(leap):
+    one, vtr = swept("upac-uclk", levels=1, leap=leap), swept("ucrl-vtr", leap=leap)
     names = [name for name in one.data_vars if name != "level_samples"]
     xr.testing.assert_allclose(*(d[names].reset_coords(drop=True) for d in (one, vtr)), rtol=1e-9)
-    assert not swept("upac-uclk", leap=0.02)["mistakes"].equals(one["mistakes"])
+    assert not swept("upac-uclk", leap=leap)["mistakes"].equals(one["mistakes"])
 
 
 def test_agents_meet_the_same_models_and_join_a_store(capsys, tmp_path):
     options = ("hard", "--d", 3, "--rounds", 50, "--epsilon", 0.1, "--out", tmp_path)
-    run_json(capsys, *options, "--agent", "uclk", "--seeds", 256)
+    (alone,) = run_json(capsys, *options, "--agent", "uclk", "--seeds", 256)
     lines = run_json(capsys, *options, "--agent", "upac-uclk,UCLK,mbie_eb", "--seeds", 96)
     assert [line["config"]["agent"] for line in lines] == ["upac-uclk", "uclk", "mbie-eb"]
     assert [line["rounds_per_second"] is None for line in lines] == [False, True, False]
     assert set(lines[1]["ignored_options"]) == {"levels", "inheritance"}
-    gaps = ucljax.load(tmp_path)["smallest_gap"][:, :96]
+    data = ucljax.load(tmp_path)
+    assert_allclose(data["regret"].sel(agent="uclk", round=50).mean(), alone["mean_regret"], 1e-12)
+    gaps = data["smallest_gap"][:, :96]
     assert gaps.dims == ("agent", "seed")
     assert (gaps == gaps[0]).all()
 
