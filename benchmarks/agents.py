@@ -10,7 +10,8 @@ import ucljax
 from benchmarks.common import rates, ratios, timed
 from tests.convex import confidence_set
 from tests.helpers import features_of
-from ucljax.core.loops import seed_kernel
+from ucljax.core.forms import seed_kernel
+from ucljax.mdp.features import Features
 from ucljax.sweeps.sources import AGENTS
 
 CASES = {
@@ -62,7 +63,7 @@ def cvxpy_planner(mdp, own_row):
 
 @seed_kernel
 def cold_maxima(task, value, ellipsoid, *, planner):
-    known, x = task.centred.regressors(value[:, None])
+    known, x = Features(centred=True).at_all_pairs(task, value[:, None])
     return known + ucljax.valid_max(planner, task, x, *ellipsoid).bound
 
 

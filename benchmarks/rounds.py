@@ -101,8 +101,8 @@ def operations_per_round(states, actions, d, rounds):
     for first, last in itertools.pairwise(np.linspace(0, rounds, 51, dtype=int)):
         before, carry = carry.progress, advance(carry, last)
         state, sweeps = carry.progress.agent_state, carry.progress.sweeps - before.sweeps
-        active, dormant = state.levels.active, state.plan.screen.dormant
-        samples = state.level_samples - before.agent_state.level_samples
+        active, dormant = state.levels.active, state.plan.bound.dormant
+        samples = (state.levels.samples - before.agent_state.levels.samples)[:, 1:-1]
         updates = 4 * n * n * (samples * (active[:, None] + 1 - np.arange(40)[None])).sum(axis=1)
         nominal += sweeps * (regressors + active * level + rest) + updates
         done += (sweeps - last + first) * regressors + updates

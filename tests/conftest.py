@@ -10,6 +10,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
 
 # Further cases of tests that have a quicker one. Each compiles for 10 to 40 s.
+# So do the cases in test_lockstep.py, of which those of UPAC-UCLK stay.
 LONG = (
     "test_a_run_stopped_midway_goes_on_exactly[15]",
     "test_agrees_with_numpy_past_the_unrolled_sizes[140]",
@@ -25,12 +26,11 @@ LONG = (
     "test_padding_changes_no_result[False]",
     "test_sparse_equals_dense[0.1]",
     "test_ten_to_the_14_rounds_stay_exact_and_covered[hard]",
-    "test_the_lockstep_form_for_accelerators_gives_the_same[0.1]",
 )
 
 
 def pytest_itemcollected(item):
-    if item.name in LONG:
+    if item.name in LONG or (item.path.name == "test_lockstep.py" and "upac-uclk" not in item.name):
         item.add_marker("long")
 
 

@@ -4,11 +4,12 @@ import cvxpy as cp
 import numpy as np
 
 from tests.helpers import features_of
+from ucljax.mdp.features import Features
 
 
 def confidence_set(mdp, rng, size, centred=True, condition=30.0, shift=0.7):
     """ẑ, F and β of a random ellipsoid with longest half-axis `size`, `shift` radii from z*."""
-    basis = np.asarray(mdp.task.coordinates(centred).basis)
+    basis = np.asarray(Features(centred).coordinates(mdp.task).basis)
     truth = basis.T @ np.asarray(mdp.theta)
     features, blocks = truth.shape
     factors = []
@@ -24,7 +25,7 @@ def valid_maxima(mdp, value, estimate, factor, radius, centred, own_row):
     """max P·V of each pair over the set's valid kernels; NaN where there is none."""
     task, features = mdp.task, features_of(mdp).swapaxes(0, 1)
     features = features.reshape(-1, *features.shape[2:])
-    basis, theta = np.asarray(task.coordinates(centred).basis), np.asarray(mdp.theta)
+    basis, theta = np.asarray(Features(centred).coordinates(task).basis), np.asarray(mdp.theta)
     fixed = theta - basis @ basis.T @ theta
     u = cp.Variable(estimate.shape)
     blocks = range(estimate.shape[1])

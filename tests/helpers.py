@@ -139,5 +139,5 @@ def follow_reference(mdp, rounds, off_policy=0.0, compare=assert_same_state, **o
         assert info.sweeps == reference.sweeps
         if t < 30 or t % 10 == 0:
             compare(agent, mdp, state, reference)
-        s, dormant = reached, max(dormant, int(state.plan.screen.dormant))
+        s, dormant = reached, max(dormant, int(state.plan.bound.dormant))
     return dormant

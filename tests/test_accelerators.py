@@ -14,15 +14,6 @@ from ucljax.sweeps.sources import AGENTS
 SINGLE = jnp.float32
 
 
-@pytest.fixture(autouse=True, scope="module")
-def accelerator():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: "gpu")
-        jax.clear_caches()
-        yield
-    jax.clear_caches()
-
-
 def assert_fit_for_cuda(function):
     """Lower a batch of seeds, and return how many matrix products it has."""
     traced = jax.jit(jax.vmap(function)).trace(keys(64))

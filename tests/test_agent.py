@@ -214,7 +214,7 @@ def test_info_flags_overflow_and_float32_past_its_limit():
     task, agent = small(dtype=jnp.float32).task, ucljax.upac_uclk()
     state = agent.init(KEY, task)
     assert agent.update(state, task, 0, 0, 1)[1].ok
-    worn = state._replace(level_samples=state.level_samples.at[0].set(10**6))
+    worn = state._replace(levels=state.levels._replace(samples=state.levels.samples + 10**6))
     assert not agent.update(worn, task, 0, 0, 1)[1].ok
 
 

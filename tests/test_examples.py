@@ -9,7 +9,7 @@ import jax
 import ucljax
 from examples import rmax
 from tests.helpers import KEY, run_json, small
-from ucljax.core.loops import unfusible
+from ucljax.core.forms import unfusible
 from ucljax.simulation.loop import play_until
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -1,22 +1,168 @@
-"""The form of the loop that a GPU gets, run on a CPU."""
+"""The form of the loop that a GPU gets gives the results of the native one."""
 
+import dataclasses
+
+import chex
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
-from tests.helpers import batch, small
+from examples.rmax import RMax
+from tests.helpers import KEY, drive, keys, small
+from ucljax.core import loops
+from ucljax.core.forms import LOCKSTEP, NATIVE, form
+from ucljax.envs import from_tabular, gridworld, hard, mixture
+from ucljax.sweeps.sources import AGENTS
 
 AGENT = ucljax.upac_uclk(0.05)
+SEEDS = 9
+
+
+@pytest.fixture(autouse=True)
+def few_lanes(monkeypatch):
+    """Seeds have to take turns, as thousands do."""
+    monkeypatch.setattr(loops, "MIN_LANES", 2)
+
+
+def both_forms(function, *arguments):
+    """The native form on a CPU, and the lockstep one on the default device."""
+    with form(NATIVE), jax.default_device(jax.devices("cpu")[0]):
+        native = jax.jit(function)(*jax.device_put(arguments, jax.devices("cpu")[0]))
+    with form(LOCKSTEP):
+        return jax.device_get((native, jax.jit(function)(*arguments)))
+
+
+def assert_same_runs(family, agent, **options):
+    def simulate(key, mdp):
+        return ucljax.simulate(key, mdp, agent, **options)
+
+    native, lockstep = both_forms(jax.vmap(simulate), keys(SEEDS), jax.vmap(family)(keys(SEEDS, 1)))
+    assert native.regret[:, -1].max() > 0
+    assert_same(native, lockstep)
+    return native
+
+
+def assert_same(native, lockstep):
+    for ours, theirs in zip(*map(jax.tree.leaves, (lockstep, native)), strict=True):
+        if ours.dtype.kind == "f":
+            assert_allclose(ours, theirs, rtol=1e-8, atol=1e-9)
+        else:
+            assert_array_equal(ours, theirs)
 
 
 @pytest.mark.parametrize("leap", [0.0, 0.1])
-def test_the_lockstep_form_for_accelerators_gives_the_same(monkeypatch, leap):
-    options = {"rounds": 5000 if leap else 300, "leap": leap}
-    expected = batch(small, AGENT, 3, **options)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.clear_caches()
-    lockstep = batch(small, AGENT, 3, **options)
-    jax.clear_caches()
-    assert_array_equal(lockstep.mistakes, expected.mistakes)
-    assert_allclose(lockstep.regret, expected.regret, rtol=1e-9)
+@pytest.mark.parametrize("name", [*AGENTS, "own"])
+def test_every_agent_agrees(name, leap):
+    agent = RMax(20) if name == "own" else AGENTS[name](0.003 if name == "uclk-plus" else 0.05)
+    if leap and name == "psrl":
+        with form(LOCKSTEP), pytest.raises(ValueError, match="cannot leap"):
+            ucljax.simulate(KEY, small(), agent, leap=leap)
+    else:
+        assert_same_runs(small, agent, rounds=20_000 if leap else 400, leap=leap)
+
+
+def test_agrees_where_samples_climb_many_levels_of_a_deep_stack():
+    # With one free direction, some regressors are tiny, which activates level after level.
+    agent = ucljax.upac_uclk(0.05, levels=17, inheritance=lambda level: level / (level + 1))
+    run = assert_same_runs(lambda key: mixture(key, 3, 2, 2, 0.997), agent, rounds=1500)
+    active = run.active_levels[:, -1]
+    assert active.max() > 15
+    assert run.overflow.any()
+
+
+def test_agrees_on_a_tabular_model_whose_epochs_need_bisection():
+    slow = [[[1 - 1e-5, 1e-5], [1 - 2e-5, 2e-5]], [[7e-5, 1 - 7e-5], [3e-5, 1 - 3e-5]]]
+    mdp = from_tabular(slow, [0, 1], layout="SAS")
+    assert_same_runs(lambda key: mdp, ucljax.upac_uclk(0.1), rounds=10**7, leap=0.5)
+
+
+@pytest.mark.parametrize(
+    ("family", "agent", "options"),
+    [
+        (lambda key: gridworld(key, 70, d=3), AGENT, {"rounds": 20}),
+        (lambda key: mixture(key, 3, 2, 20), AGENT, {"rounds": 100}),
+        (lambda key: hard(key, d=2, gamma=0.5), AGENT, {"rounds": 30, "gap": ucljax.Rollout(2)}),
+        (small, ucljax.upac_uclk(0.05, planner="exact", tol=1e-3), {"rounds": 8}),
+    ],
+    ids=["sparse", "large levels", "rollouts", "exact planner"],
+)
+def test_other_runs_agree(family, agent, options):
+    assert_same_runs(family, agent, **options)
+
+
+def test_pauses_agree_under_two_vmaps_and_under_none():
+    def paused(key, scale):
+        carry = ucljax.start(key, small(key), ucljax.upac_uclk(scale))
+        carry = ucljax.advance(carry, 10**6, max_sweeps=150)
+        return ucljax.measure(carry)[1], carry.progress.agent_state.levels
+
+    def batches(seeds, scales):
+        grid = jax.vmap(jax.vmap(paused, (0, None)), (None, 0))(seeds, scales)
+        return grid, paused(seeds[0], scales[0])
+
+    native, lockstep = both_forms(batches, keys(SEEDS), jnp.array([0.05, 0.5]))
+    assert (native[0][0].sweeps == 150).all()
+    assert_same(native, lockstep)
+
+
+def test_a_callers_own_loop_agrees():
+    def play(key):
+        mdp = small(key)
+        state, info = drive(mdp, AGENT, AGENT.init(key, mdp.task), jax.random.uniform(key, (100,)))
+        return state.levels, info
+
+    assert_same(*both_forms(jax.vmap(play), keys(SEEDS)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dice(ucljax.Agent):
+    """Acts at random. Its state is a key, and it defines `act` where others define `policy`."""
+
+    def prior(self, key, task, accuracy):
+        return key
+
+    def plan_step(self, state, task):
+        return state, ucljax.PlanStatus(jnp.array(True), jnp.array(True))
+
+    def act(self, state, task, s):
+        return jax.random.randint(jax.random.fold_in(state, s), (), 0, task.actions)
+
+    def observe(self, state, task, transitions):
+        return jax.random.split(state)[0], 0 * transitions.states
+
+
+def test_an_agent_whose_state_is_a_key_agrees():
+    assert_same_runs(small, Dice(), rounds=50)
+
+
+def test_a_run_can_change_form_midway():
+    first = ucljax.start(KEY, small(), AGENT)
+    with form(LOCKSTEP):
+        carry = ucljax.advance(first, 100)
+    with form(NATIVE):
+        carry = ucljax.advance(carry, 200)
+    with form(LOCKSTEP):
+        carry = ucljax.advance(carry, 300)
+    with form(NATIVE):
+        ends = [ucljax.measure(ucljax.advance(c, 400))[1] for c in (carry, first)]
+    chex.assert_trees_all_close(*ends, rtol=1e-9)
+
+
+def test_finished_seeds_give_up_their_lanes():
+    needs, turns = np.array([40] + [8] * 15), []
+
+    def count_down(left):
+        def step(left):
+            jax.debug.callback(lambda: turns.append(1))
+            return jnp.maximum(left - 1, 0)
+
+        return loops.in_turns(lambda left: left, step, left, crowd=4)
+
+    with form(LOCKSTEP):
+        assert not jax.jit(jax.vmap(count_down))(needs).any()
+    jax.effects_barrier()
+    assert len(turns) == needs.sum() // 4, "four lanes, none ever idle"

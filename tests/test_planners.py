@@ -14,6 +14,7 @@ from tests.convex import confidence_set, valid_maxima
 from tests.helpers import KEY, refusal, run_json, small, transitions_of
 from tests.reference import optimal_value
 from ucljax.envs import from_tabular, hard
+from ucljax.mdp.features import Features
 
 PLANNERS = {"row": ucljax.row_planner(), "exact": ucljax.ExactPlanner()}
 CVXPY_ERROR = 2e-6
@@ -32,7 +33,7 @@ MODELS = {
 @functools.partial(jax.jit, static_argnames=("planner", "centred"))
 def bounds(planner, task, value, ellipsoid, centred=True, multipliers=None):
     """The planner's bound on P·V, the closed form's, and the planner's whole answer."""
-    known, x = task.coordinates(centred).regressors(value[:, None])
+    known, x = Features(centred).at_all_pairs(task, value[:, None])
     answer = ucljax.valid_max(planner, task, x, *ellipsoid, multipliers, centred)
     return known + answer.bound, known + ucljax.ellipsoid_max(x, *ellipsoid), answer
 

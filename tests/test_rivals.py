@@ -19,7 +19,7 @@ from tests.helpers import (
     small,
     transitions_of,
 )
-from ucljax.core.loops import unfusible
+from ucljax.core.forms import unfusible
 from ucljax.envs import from_tabular, gridworld, hard, riverswim
 from ucljax.simulation.loop import play_until
 from ucljax.sweeps.sources import AGENTS

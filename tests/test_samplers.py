@@ -12,7 +12,7 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.helpers import KEY
-from ucljax.core.loops import seed_kernel
+from ucljax.core.forms import seed_kernel
 from ucljax.core.streams import stream_of, substream
 from ucljax.simulation import draws, excursions, leaps
 from ucljax.simulation.bisection import bisect

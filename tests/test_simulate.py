@@ -33,7 +33,7 @@ def test_measurements_equal_a_numpy_run_on_the_same_trajectory():
     best = optimal_value(kernel, rewards, 0.9)
     carry = ucljax.start(KEY, mdp, AGENT, epsilons)
     reference, gaps, s = reference_for(mdp, carry.progress.agent_state, radius_scale=0.05), [], 0
-    for draw in np.asarray(uniform(carry.setup.stream, np.arange(300))):
+    for draw in np.asarray(uniform(carry.setup.world.stream, np.arange(300))):
         gaps.append(best[s] - policy_value(kernel, rewards, 0.9, reference.policy)[s])
         action = reference.policy[s]
         reached = np.searchsorted(np.cumsum(kernel[s, action]), draw)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
-from ucljax.agents.greedy import GreedyAgent, checked_delta, greedy_settings
-from ucljax.agents.protocol import Transitions
+from ucljax.agents.protocol import Agent, Transitions
 from ucljax.core.arrays import contract, greatest, larger, least, put, smaller, stored, take
-from ucljax.core.precision import non_negative, precision_of
+from ucljax.core.precision import non_negative, precision_of, probability
 from ucljax.mdp.model import MDP
 from ucljax.mdp.task import Task
 from ucljax.mdp.values import solve
@@ -19,7 +19,7 @@ from ucljax.planning import iteration
 from ucljax.planning.iteration import Iterate, PlanStatus
 
 
-class MbieState(NamedTuple):
+class State(NamedTuple):
     """Everything that MBIE-EB carries from round to round."""
 
     counts: Float[Array, "K P"]
@@ -31,17 +31,20 @@ class MbieState(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class MbieEb(GreedyAgent[MbieState]):
+class MbieEb(Agent[State]):
     """The agent that `mbie_eb` makes."""
 
+    radius_scale: ArrayLike
     delta: ArrayLike
     bonus: ArrayLike | None
+    tol: ArrayLike | None
 
-    def prior(self, key: PRNGKeyArray, task: Task, accuracy: Float[ArrayLike, ""]) -> MbieState:
+    def prior(self, key: PRNGKeyArray, task: Task, accuracy: Float[ArrayLike, ""]) -> State:
         counts = jnp.zeros((len(task.raw.base), task.rewards.size), task.dtype)
-        plan = iteration.first_iterate(task, self.tolerance(task, accuracy), relative=False)
+        tol = iteration.tolerance(task.gamma, task.dtype, accuracy, self.tol)
+        plan = iteration.first_iterate(task, tol, relative=False)
         order = iteration.action_order(key, task)
-        return MbieState(counts, counts[0], counts[0] + jnp.inf, plan, order)
+        return State(counts, counts[0], counts[0] + jnp.inf, plan, order)
 
     def _bonus(self, task: Task, visits: Float[Array, ""]) -> Float[Array, ""]:
         if self.bonus is None:
@@ -52,10 +55,10 @@ class MbieEb(GreedyAgent[MbieState]):
         bonus = (self.radius_scale * constant / jnp.sqrt(visits)).astype(task.dtype)
         return jnp.where(visits > 0, bonus, jnp.inf)
 
-    def _ahead(self, state: MbieState, task: Task, value: Float[Array, " S"]) -> Float[Array, " P"]:
+    def _ahead(self, state: State, task: Task, value: Float[Array, " S"]) -> Float[Array, " P"]:
         return contract(state.counts, task.at_successors(value)) / larger(state.visits, 1)
 
-    def plan_step(self, state: MbieState, task: Task) -> tuple[MbieState, PlanStatus]:
+    def plan_step(self, state: State, task: Task) -> tuple[State, PlanStatus]:
         q = iteration.action_values(task, stored(self._ahead(state, task, state.plan.value)))
         # No value exceeds H, or a bonus would make tried pairs look better than untried ones.
         q = smaller(task.horizon, q + task.by_action(state.bonuses))
@@ -68,10 +71,8 @@ class MbieEb(GreedyAgent[MbieState]):
         value = smaller(task.horizon, plan.value + stored(shift))
         return state._replace(plan=plan._replace(value=value)), status
 
-    def observe(
-        self, state: MbieState, task: Task, transitions: Transitions
-    ) -> tuple[MbieState, Integer[Array, " M"]]:
-        def count(state: MbieState, row: Transitions) -> tuple[MbieState, None]:
+    def observe(self, state: State, task: Task, transitions: Transitions) -> tuple[State, Array]:
+        def count(state: State, row: Transitions) -> tuple[State, None]:
             pair = task.pair(row.states, row.actions)
             matches = task.successors_of(pair)[:, None] == row.next_states[None]
             if task.successors is not None:  # a state may fill several slots
@@ -89,21 +90,26 @@ class MbieEb(GreedyAgent[MbieState]):
         plan = state.plan._replace(sweeps=jnp.int32(0))
         return state._replace(plan=plan), jnp.zeros_like(transitions.states)
 
-    def gain(
-        self, state: MbieState, task: Task, s: Integer[Array, ""], action: Integer[Array, ""]
-    ) -> Float[Array, ""]:
+    def gain(self, state: State, task: Task, s: Array, action: Array) -> Float[Array, ""]:
         return 1 / larger(take(state.visits, task.pair(s, action)), 1)
 
-    def covers(self, state: MbieState, task: Task, theta: Float[Array, "d B"]) -> Bool[Array, ""]:
+    def covers(self, state: State, task: Task, theta: Float[Array, "d B"]) -> Bool[Array, ""]:
         """Whether every bonus covers its pair's error in P·V*, which is what optimism needs."""
         mdp = MDP(task, theta, jnp.zeros(task.states, task.dtype))
         best = solve(mdp).value
         error = contract(mdp.kernel, task.at_successors(best)) - self._ahead(state, task, best)
         return jnp.all(error <= state.bonuses + precision_of(task.dtype).negligible * task.horizon)
 
-    def sound(self, state: MbieState, task: Task) -> Bool[Array, ""]:
+    def policy(self, state: State, task: Task) -> Integer[Array, " S"]:
+        return iteration.greedy(state.plan.q, state.priority)
+
+    def check(self, gamma: ArrayLike, dtype: DTypeLike, accuracy: ArrayLike) -> None:
+        iteration.tolerance(gamma, dtype, accuracy, self.tol)
+
+    def sound(self, state: State, task: Task) -> Bool[Array, ""]:
         within_limit = state.visits.sum() <= precision_of(task.dtype).max_rounds
-        return super().sound(state, task) & within_limit & ~jnp.isnan(state.bonuses.sum())
+        finite = iteration.is_finite(state.plan, self.radius_scale)
+        return finite & within_limit & ~jnp.isnan(state.bonuses.sum())
 
 
 def mbie_eb(
@@ -118,7 +124,8 @@ def mbie_eb(
     C is Hoeffding's (H/2)·√(2·log(SA·n(n+1)/δ)), or the constant `bonus`, in the user's units.
     """
     return MbieEb(
-        **greedy_settings(radius_scale, tol),
-        delta=checked_delta(delta),
+        radius_scale=non_negative("radius_scale", radius_scale),
+        delta=probability("delta", delta),
         bonus=None if bonus is None else non_negative("bonus", bonus),
+        tol=iteration.checked_tol(tol),
     )

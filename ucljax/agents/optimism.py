@@ -1,127 +1,139 @@
-"""What the optimistic linear agents share: ellipsoids around a regression, and ML-EVI."""
+"""How an optimistic agent is put together from parts, and what it reports. `upac.py` runs it."""
 
+import abc
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
-from ucljax import confidence
-from ucljax.agents.greedy import STATIC, GreedyAgent, State, checked_delta, greedy_settings
-from ucljax.agents.protocol import Usage
-from ucljax.agents.regression import Regressor, regressor
+from ucljax.agents.protocol import STATIC, Agent, Transitions, Usage
+from ucljax.confidence.levels import Levels, Sample, Schedule, contains, prior_levels
 from ucljax.core.arrays import contract, take
-from ucljax.core.precision import counter, positive, precision_of
+from ucljax.core.precision import non_negative, positive, precision_of, probability
+from ucljax.mdp.features import Features
 from ucljax.mdp.task import Coordinates, Task
-from ucljax.planning import evi
 from ucljax.planning.dual import Planner
+from ucljax.planning.evi import Plan, first_plan
 from ucljax.planning.exact import ExactPlanner
-from ucljax.planning.iteration import PlanStatus, action_order
+from ucljax.planning.iteration import action_order, checked_tol, is_finite, tolerance
+
+
+class State(NamedTuple):
+    """Everything that an optimistic agent carries from round to round."""
+
+    levels: Levels
+    plan: Plan
+    priority: Integer[Array, " A"]  # the seed's order of actions, for ties
+    replanning: Any  # a rule, with `due` and `after_sweep`
+    memory: Any = None  # the estimator's own
+
+
+class Estimator(abc.ABC):
+    """How transitions become weighted samples, and the sets around their fit."""
+
+    levels: int = 1
+
+    @abc.abstractmethod
+    def schedule(self, agent: "Optimist", task: Task) -> Schedule:
+        """The rules of the levels."""
+
+    @abc.abstractmethod
+    def sample(self, agent: "Optimist", state: State, task: Task, row: Transitions) -> Sample:
+        """One row of transitions, regressed on the plan's V."""
+
+    @abc.abstractmethod
+    def gain(self, agent: "Optimist", state: State, task: Task, row: Transitions) -> Array:
+        """The relative information in one row."""
+
+    def start(self, agent: "Optimist", state: State, task: Task) -> State:
+        """The first state, with the estimator's `memory`."""
+        return state
+
+    def after_update(self, agent: "Optimist", state: State, task: Task, seen: Transitions) -> State:
+        """The state once the levels have learnt what was `seen`."""
+        return state
 
 
 @dataclasses.dataclass(frozen=True)
-class OptimisticAgent(GreedyAgent[State]):
-    """An agent whose state has `levels`, a `plan`, a `priority` and `level_samples`."""
+class Optimist(Agent[State]):
+    """An estimator, a bound (the closed form, tightened by any `planner`), and when to replan."""
 
+    estimator: Estimator
+    replanning: Callable[[], Any] = dataclasses.field(metadata=STATIC)
+    planner: Planner | None = dataclasses.field(metadata=STATIC)
+    features: Features
+    radius_scale: ArrayLike
     delta: ArrayLike
     ridge: ArrayLike
-    centred: bool = dataclasses.field(metadata=STATIC)
-    planner: Planner | None = dataclasses.field(metadata=STATIC)
+    tol: ArrayLike | None
 
     def coordinates(self, task: Task) -> Coordinates:
         """The features that this agent regresses on."""
-        return task.coordinates(self.centred)
+        return self.features.coordinates(task)
 
-    def regressor(self, state: State, task: Task, s: Array, action: Array) -> Regressor:
-        """The regressor of a pair under the plan's V."""
-        return regressor(task, self.coordinates(task), state.plan.value, task.pair(s, action))
-
-    def schedule(self, task: Task) -> confidence.Schedule:
+    def schedule(self, task: Task) -> Schedule:
         """The rules of this agent's levels on a task."""
-        return self._schedule(task, self_normalised_radius, lambda level: 0.0)
+        return self.estimator.schedule(self, task)
 
-    def _schedule(
-        self, task: Task, radius: Callable[..., Array], discount: Callable[[Array], ArrayLike]
-    ) -> confidence.Schedule:
-        cast = functools.partial(jnp.asarray, dtype=task.dtype)
-        return confidence.Schedule(
-            ridge=cast(self.ridge),
-            threshold=jnp.sqrt(cast(task.dimension)) * task.horizon,
-            radius=lambda *args: cast(self.radius_scale) * cast(radius(self, task, *args)),
-            discount=lambda level: cast(discount(level)),
+    def prior(self, key: PRNGKeyArray, task: Task, accuracy: Float[ArrayLike, ""]) -> State:
+        size, features = self.estimator.levels, self.coordinates(task).features.shape[1]
+        tol = tolerance(task.gamma, task.dtype, accuracy, self.tol)
+        state = State(
+            prior_levels(self.schedule(task), size, features, len(task.blocks)),
+            first_plan(task, tol, self.features.centred, self.planner, size),
+            action_order(key, task),
+            jax.tree.map(lambda number: jnp.asarray(number, task.dtype), self.replanning()),
         )
+        return self.estimator.start(self, state, task)
 
-    def first_fields(
-        self, key: PRNGKeyArray, task: Task, accuracy: ArrayLike, size: int = 1
-    ) -> dict[str, Any]:
-        """The four shared fields of the state before round one, for a stack of `size` levels."""
-        features, tol = self.coordinates(task).features.shape[1], self.tolerance(task, accuracy)
-        return {
-            "levels": confidence.prior_levels(
-                self.schedule(task), size, features, len(task.blocks)
-            ),
-            "plan": evi.first_plan(task, tol, self.centred, self.planner, size),
-            "priority": action_order(key, task),
-            "level_samples": counter(size),
-        }
+    def needs_plan(self, state: State) -> Bool[Array, ""] | bool:
+        return state.replanning.due(state.levels)
 
-    def plan_step(self, state: State, task: Task) -> tuple[State, PlanStatus]:
-        plan, status = evi.evi_sweep(task, state.levels, state.plan, self.centred)
-        return state._replace(plan=plan), status
+    def gain(self, state: State, task: Task, s: Array, action: Array) -> Float[Array, ""]:
+        visit = jax.tree.map(lambda rows: rows[0], Transitions.single(s, action, s))
+        return self.estimator.gain(self, state, task, visit)
+
+    def deferrable(self, task: Task) -> Schedule | None:
+        return self.schedule(task) if self.estimator.levels > 1 else None
 
     def covers(self, state: State, task: Task, theta: Float[Array, "d B"]) -> Bool[Array, ""]:
         z = contract(self.coordinates(task).basis[:, :, None], theta[:, None])
-        return confidence.contains(state.levels, z)
+        return contains(state.levels, z)
 
     def usage(self, state: State) -> Usage:
-        empty_sets = state.plan.tightening and state.plan.tightening.empty_sets
-        return Usage(state.levels.active, state.level_samples, counter(), empty_sets)
+        within, overflow = state.levels.samples[1:-1], state.levels.samples[-1]
+        samples = jnp.append(within[:-1], within[-1] + overflow)  # the last level takes those too
+        empty_sets = getattr(state.plan.bound, "empty_sets", None)
+        return Usage(state.levels.active, samples, overflow, empty_sets)
+
+    def check(self, gamma: ArrayLike, dtype: DTypeLike, accuracy: ArrayLike) -> None:
+        tolerance(gamma, dtype, accuracy, self.tol)
 
     def sound(self, state: State, task: Task) -> Bool[Array, ""]:
         # A NaN in any level or sample reaches the radius or the estimate of the top level.
-        top = jnp.minimum(state.levels.active, len(state.levels.radius) - 1)
-        checksum = state.levels.radius.sum() + take(state.levels.estimate, top).sum()
-        samples = state.level_samples.astype(task.dtype).sum()
+        levels = state.levels
+        top = take(levels.estimate, jnp.minimum(levels.active, levels.size - 1))
+        samples = levels.samples[1:].astype(task.dtype).sum()
         within_limit = samples <= precision_of(task.dtype).max_rounds
-        return super().sound(state, task) & jnp.isfinite(checksum) & within_limit
+        return is_finite(state.plan, self.radius_scale, levels.radius, top) & within_limit
 
 
-def self_normalised_radius(
-    agent: OptimisticAgent[Any], task: Task, level: Float[Array, ""], log_det: Float[Array, ""]
-) -> Float[Array, ""]:
-    """(H/2)·√(log det(Σ^l/λ) + 2·log(l(l+1)/δ)) + √λ·B_z, which `radius_scale` multiplies."""
-    union = 2 * jnp.log(level * (level + 1) / jnp.asarray(agent.delta, task.dtype))
-    bias = jnp.sqrt(jnp.asarray(agent.ridge, task.dtype)) * agent.coordinates(task).norm_bound
-    return task.horizon / 2 * jnp.sqrt(log_det + union) + bias
-
-
-def planner_of(planner: str | Planner) -> Planner | None:
-    """The planner of a name; None for the closed form."""
-    if isinstance(planner, Planner):
-        return planner
+def settings(
+    scale: ArrayLike, delta: ArrayLike, ridge: ArrayLike, centred: bool, planner: Any, tol: Any
+) -> tuple[Any, ...]:
+    """An `Optimist`'s fields from `planner` on, from a user's options."""
     if planner == "row":
         from ucljax.planning.row import row_planner  # Optax is slow to import
 
-        return row_planner()
-    if planner not in ("closed-form", "exact"):
+        planner = row_planner()
+    elif planner in ("closed-form", "exact"):
+        planner = ExactPlanner() if planner == "exact" else None
+    elif not isinstance(planner, Planner):
         raise ValueError(f"planner must be closed-form, row, exact or a Planner, got {planner!r}")
-    return ExactPlanner() if planner == "exact" else None
-
-
-def optimistic_settings(
-    radius_scale: ArrayLike,
-    delta: ArrayLike,
-    ridge: ArrayLike,
-    centred: bool,
-    planner: str | Planner,
-    tol: ArrayLike | None,
-) -> dict[str, Any]:
-    """The checked fields of an `OptimisticAgent`."""
-    return greedy_settings(radius_scale, tol) | {
-        "delta": checked_delta(delta),
-        "ridge": positive("ridge", ridge),
-        "centred": bool(centred),
-        "planner": planner_of(planner),
-    }
+    scale, delta = non_negative("radius_scale", scale), probability("delta", delta)
+    numbers = scale, delta, positive("ridge", ridge), checked_tol(tol)
+    return planner, Features(bool(centred)), *numbers

@@ -5,18 +5,20 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
+from ucljax.confidence.levels import Schedule
 from ucljax.core.arrays import take
-from ucljax.core.loops import seed_kernel
+from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import checked, is_traced
 from ucljax.core.streams import Stream
 from ucljax.mdp.task import Task
-from ucljax.planning.iteration import PlanStatus
+from ucljax.planning.iteration import PlanStatus, converge
 
 State = TypeVar("State")
+
+STATIC = {"static": True}  # marks a field that is compiled in, where the others are traced
 
 
 class Transitions(NamedTuple):
@@ -63,9 +65,15 @@ class Agent(abc.ABC, Generic[State]):
     def plan_step(self, state: State, task: Task) -> tuple[State, PlanStatus]:
         """One sweep of planning."""
 
-    @abc.abstractmethod
+    def act(self, state: State, task: Task, s: ArrayLike) -> Integer[Array, ""]:
+        """The action in state s, once the plan is done. An agent defines this or `policy`."""
+        if type(self).policy is Agent.policy:
+            raise TypeError(f"{type(self).__name__} must define act or policy")
+        return take(self.policy(state, task), checked_index("s", s, task.states))
+
     def policy(self, state: State, task: Task) -> Integer[Array, " S"]:
-        """The action in each state, once the plan is done."""
+        """The action in each state."""
+        return jax.vmap(lambda s: self.act(state, task, s))(task.listed_states)
 
     @abc.abstractmethod
     def observe(
@@ -77,21 +85,21 @@ class Agent(abc.ABC, Generic[State]):
         """False while the agent keeps its last plan, so that `plan_step` is not called."""
         return True
 
-    def gain(
-        self, state: State, task: Task, s: Integer[Array, ""], action: Integer[Array, ""]
-    ) -> Float[Array, ""]:
+    def gain(self, state: State, task: Task, s: Array, action: Array) -> Float[Array, ""]:
         """The relative information that one visit to (s, a) adds. Leaping needs it."""
         raise NotImplementedError
 
-    def covers(
-        self, state: State, task: Task, theta: Float[Array, "d B"]
-    ) -> Bool[Array, ""] | None:
+    def covers(self, state: State, task: Task, theta: Float[Array, "d B"]) -> Array | None:
         """Whether θ lies in the agent's confidence sets; None if it keeps none."""
         return None
 
     def fork(self, state: State, stream: Stream) -> State:
         """A copy for a rollout. An agent that draws random numbers takes them from `stream`."""
         return state
+
+    def deferrable(self, task: Task) -> Schedule | None:
+        """The schedule of `state.levels`, if updates to them may wait until the next sweep."""
+        return None
 
     def usage(self, state: State) -> Usage:
         """The use of the agent's levels, if it has any."""
@@ -110,46 +118,33 @@ class Agent(abc.ABC, Generic[State]):
         self.check(task.gamma, task.dtype, accuracy)
         return _init(self, key, task, accuracy)
 
-    def act(self, state: State, task: Task, s: ArrayLike) -> Integer[Array, ""]:
-        """The action in state s."""
-        return take(self.policy(state, task), _checked_index("s", s, task.states))
-
     def update(
         self, state: State, task: Task, s: ArrayLike, action: ArrayLike, s_next: ArrayLike
     ) -> tuple[State, Info]:
         """Learn from any transition, on the policy or off it, and plan for the next round."""
         seen = Transitions.single(
-            _checked_index("s", s, task.states),
-            _checked_index("action", action, task.rewards.shape[1]),
-            _checked_index("s_next", s_next, task.states),
+            checked_index("s", s, task.states),
+            checked_index("action", action, task.rewards.shape[1]),
+            checked_index("s_next", s_next, task.states),
         )
         return _update(self, state, task, seen)
 
 
-def _checked_index(name: str, index: ArrayLike, size: int) -> ArrayLike:
+def checked_index(name: str, index: ArrayLike, size: int) -> ArrayLike:
     """XLA would clamp an index that is out of range, so one that is known is refused."""
     if not is_traced(index):
-        checked(
-            name, index, lambda i: (i >= 0) & (i < size) & (i % 1 == 0), f"from 0 to {size - 1}"
-        )
+        rule = f"from 0 to {size - 1}"
+        checked(name, index, lambda i: (i >= 0) & (i < size) & (i % 1 == 0), rule)
     return index
 
 
 def _finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
-    kept = jnp.logical_not(agent.needs_plan(state))
-    return lax.while_loop(
-        lambda planning: ~planning[1].done,
-        lambda planning: (*agent.plan_step(planning[0], task), planning[2] + 1),
-        (state, PlanStatus(kept, kept), jnp.int32(0)),
-    )
+    return converge(lambda state: agent.plan_step(state, task), state, agent.needs_plan(state))
 
 
-_plan = seed_kernel(_finish_plan)
-
-
-@jax.jit
-def _init(agent: Agent[State], key: PRNGKeyArray, task: Task, accuracy: Array) -> State:
-    return _plan(agent, agent.prior(key, task, accuracy), task)[0]
+@seed_kernel
+def _init(agent: Agent[State], key: PRNGKeyArray, task: Task, accuracy: ArrayLike) -> State:
+    return _finish_plan(agent, agent.prior(key, task, accuracy), task)[0]
 
 
 @seed_kernel
@@ -157,9 +152,7 @@ def _update(agent: Agent[Any], state: Any, task: Task, seen: Transitions) -> tup
     states = jnp.concatenate([seen.states, seen.next_states[0]])
     exists = jnp.all((states >= 0) & (states < task.states))
     exists &= (seen.actions[0] >= 0) & (seen.actions[0] < task.actions)
-    state, level = agent.observe(
-        state, task, seen._replace(counts=jnp.where(exists, seen.counts, 0))
-    )
+    state, level = agent.observe(state, task, seen._replace(counts=exists.astype(int)[None, None]))
     state, status, sweeps = _finish_plan(agent, state, task)
     ok = exists & status.converged & agent.sound(state, task) & (agent.usage(state).overflow == 0)
     return state, Info(level[0], sweeps, status.converged, ok)

@@ -1,109 +1,94 @@
 """UCLK+ (Zhou, Gu and Szepesvári 2021): UCLK with inverse-variance weights and Bernstein radii."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Integer, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Integer
 
-from ucljax.agents.optimism import optimistic_settings
+from ucljax.agents.optimism import Estimator, Optimist, State, settings
+from ucljax.agents.parts import OnDoubling
 from ucljax.agents.protocol import Transitions
-from ucljax.agents.regression import Regressor, absorb, regressor, sample_of
-from ucljax.agents.uclk import Uclk
-from ucljax.confidence import Levels, Sample, Schedule
-from ucljax.core.arrays import count_up, least
+from ucljax.agents.regression import information, sample_of, samples_of
+from ucljax.agents.upac import UpacUclk, update_levels
+from ucljax.confidence.levels import Levels, Sample, Schedule
+from ucljax.core.arrays import contract, count_up, least
 from ucljax.core.precision import counter, precision_of
 from ucljax.mdp.task import Task
-from ucljax.planning import evi
 from ucljax.planning.dual import Planner
 
 
-class PlusState(NamedTuple):
-    """Everything that UCLK+ carries from round to round."""
+class Moments(NamedTuple):
+    """What UCLK+ keeps beside its weighted regression."""
 
-    levels: Levels
-    plan: evi.Plan
-    priority: Integer[Array, " A"]
-    level_samples: Integer[Array, " 1"]
-    next_plan: Float[Array, ""]
     squares: Levels  # the unweighted regression on V²
     rounds: Integer[Array, ""]
     reach: Float[Array, ""]  # κ ≥ ‖x_V‖ for V in [0, 1]
     radii: Float[Array, " 3"]  # this round's β̂, β̌ and β̃
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class UclkPlus(Uclk[PlusState]):
-    """The agent that `uclk_plus` makes."""
+class Bernstein(Estimator):
+    """Regression with weights 1/σ̄², for an upper estimate σ̄² of the variance of V(s')."""
 
-    def schedule(self, task: Task) -> Schedule:
+    def schedule(self, agent: Optimist, task: Task) -> Schedule:
         # B is 0 where there is nothing to learn. The radius follows the round, not log det.
-        bound = self.coordinates(task).norm_bound
-        ridge = 1 / jnp.maximum(bound, precision_of(task.dtype).negligible) ** 2
-        return super().schedule(task)._replace(ridge=ridge, radius=lambda _, log_det: 0 * log_det)
+        bound = jnp.maximum(agent.coordinates(task).norm_bound, precision_of(task.dtype).negligible)
+        return Schedule(1 / bound**2, 0 * bound, lambda _, log_det: 0 * log_det, jnp.zeros_like)
 
-    def prior(self, key: PRNGKeyArray, task: Task, accuracy: Float[ArrayLike, ""]) -> PlusState:
-        shared, features = super().prior(key, task, accuracy), self.coordinates(task).features
+    def start(self, agent: Optimist, state: State, task: Task) -> State:
+        features = agent.coordinates(task).features
         # V = ½ + w with |w| ≤ ½, and the triangle inequality.
         spread = jnp.linalg.norm(features, axis=1).sum(axis=0)
         reach = jnp.max(jnp.linalg.norm(features.sum(axis=0), axis=0) + spread) / 2
-        own = {"squares": shared.levels, "rounds": counter(), "reach": reach, "radii": reach}
-        return self._with_radii(PlusState(**shared._asdict(), **own), task)
+        return self._with_radii(agent, state, task, state.levels, counter(), reach)
 
-    def _with_radii(self, state: PlusState, task: Task) -> PlusState:
-        t, d = state.rounds.astype(task.dtype) + 1, task.dimension.astype(task.dtype)
-        union = jnp.log(12 * t**2 / jnp.asarray(self.delta, task.dtype))
-        growth, squared = t * state.reach**2 / self.schedule(task).ridge, task.horizon**2
+    def _with_radii(self, agent: Optimist, state: State, task: Task, *memory: Any) -> State:
+        squares, rounds, reach = memory
+        t, d = rounds.astype(task.dtype) + 1, task.dimension.astype(task.dtype)
+        union = jnp.log(12 * t**2 / jnp.asarray(agent.delta, task.dtype))
+        growth, squared = t * reach**2 / agent.schedule(task).ridge, task.horizon**2
         planning = 8 * jnp.sqrt(d * jnp.log1p(growth) * union)
         second = 8 * squared * jnp.sqrt(d * jnp.log1p(growth * squared**2 / d) * union)
         rest = 4 * jnp.sqrt(d) * union + 1  # √λ·B = 1
         radii = [planning + rest, jnp.sqrt(d) * planning + rest, second + 4 * squared * union + 1]
-        scaled = jnp.asarray(self.radius_scale, task.dtype) * jnp.stack(radii)
-        return state._replace(radii=scaled, levels=state.levels._replace(radius=scaled[:1]))
+        scaled = jnp.asarray(agent.radius_scale, task.dtype) * jnp.stack(radii)
+        levels = state.levels._replace(radius=scaled[:1])
+        return state._replace(levels=levels, memory=Moments(squares, rounds, reach, scaled))
 
-    def _variance(self, state: PlusState, task: Task, pair: Array) -> tuple[Array, Regressor]:
-        """σ̄², an upper estimate of the variance of V(s'), and the regressor of V²."""
-        shifted, horizon = state.plan.value - least(state.plan.value), task.horizon
-        first, second = (
-            regressor(task, self.coordinates(task), v, pair) for v in (shifted, shifted**2)
-        )
-        mean = jnp.clip(first.prediction(state.levels), 0, horizon)
-        square = jnp.clip(second.prediction(state.squares), 0, horizon**2)
-        errors = (
-            2 * horizon * state.radii[1] * jnp.sqrt(first.squared_width(state.levels)),
-            state.radii[2] * jnp.sqrt(second.squared_width(state.squares)),
-        )
+    def sample(self, agent: Optimist, state: State, task: Task, row: Transitions) -> Sample:
+        pair, horizon, radii = task.pair(row.states, row.actions), task.horizon, state.memory.radii
+
+        def moment(levels: Levels, power: int) -> tuple[Array, Array]:
+            known, x = agent.features.at_pair(task, _shifted(state) ** power, pair)
+            fit = levels.ellipsoid(0, task.block(pair))
+            mean = jnp.clip(known + contract(fit.estimate[:, 0], x), 0, horizon**power)
+            return mean, jnp.sqrt(fit.squared_width(x))
+
+        (mean, width), (square, square_width) = moment(state.levels, 1), moment(state.memory[0], 2)
+        errors = 2 * horizon * radii[1] * width, radii[2] * square_width
         estimate = square - mean**2 + sum(jnp.minimum(horizon**2, error) for error in errors)
-        return jnp.maximum(horizon**2 / task.dimension.astype(task.dtype), estimate), second
-
-    def sample(self, state: PlusState, task: Task, row: Transitions) -> Sample:
-        sample = super().sample(state, task, row)
-        variance, _ = self._variance(state, task, task.pair(row.states, row.actions))
+        variance = jnp.maximum(horizon**2 / task.dimension.astype(task.dtype), estimate)
+        sample = sample_of(task, agent.features, state.plan.value, row)
         return sample._replace(weight=sample.weight / variance)
 
-    def observe(
-        self, state: PlusState, task: Task, transitions: Transitions
-    ) -> tuple[PlusState, Integer[Array, " M"]]:
-        squared = (state.plan.value - least(state.plan.value)) ** 2
-        samples = lax.map(
-            lambda r: sample_of(task, self.coordinates(task), squared, r), transitions
-        )
-        state, level = super().observe(state, task, transitions)
-        state = state._replace(
-            squares=absorb(state.squares, self.schedule(task), samples),
-            rounds=count_up(state.rounds, transitions.counts.sum()),
-        )
-        return self._with_radii(state, task), level
+    def after_update(self, agent: Optimist, state: State, task: Task, seen: Transitions) -> State:
+        squares, rounds, reach, _ = state.memory
+        samples = samples_of(task, agent.features, _shifted(state) ** 2, seen)
+        squares = update_levels(squares, agent.schedule(task), samples)[0]
+        rounds = count_up(rounds, seen.counts.sum())
+        return self._with_radii(agent, state, task, squares, rounds, reach)
 
-    def gain(
-        self, state: PlusState, task: Task, s: Integer[Array, ""], action: Integer[Array, ""]
-    ) -> Float[Array, ""]:
-        variance, second = self._variance(state, task, task.pair(s, action))
-        weighted = super().gain(state, task, s, action) / variance
-        return jnp.maximum(weighted, second.squared_width(state.squares))
+    def gain(self, agent: Optimist, state: State, task: Task, row: Transitions) -> Array:
+        square = sample_of(task, agent.features, _shifted(state) ** 2, row)
+        weighted = information(state.levels, 0, self.sample(agent, state, task, row))
+        return jnp.maximum(weighted, information(state.memory.squares, 0, square))
+
+
+def _shifted(state: State) -> Float[Array, " S"]:
+    return state.plan.value - least(state.plan.value)
 
 
 def uclk_plus(
@@ -113,6 +98,7 @@ def uclk_plus(
     centred: bool = True,
     planner: str | Planner = "closed-form",
     tol: ArrayLike | None = None,
-) -> UclkPlus:
+) -> UpacUclk:
     """UCLK+, with the arguments of `upac_uclk`. λ is 1/B², and all three radii are scaled."""
-    return UclkPlus(**optimistic_settings(radius_scale, delta, 1.0, centred, planner, tol))
+    shared = settings(radius_scale, delta, 1.0, centred, planner, tol)
+    return UpacUclk(Bernstein(), OnDoubling, *shared)

@@ -3,106 +3,60 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Integer, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Integer
 
-from ucljax import confidence
-from ucljax.agents.greedy import STATIC
-from ucljax.agents.optimism import OptimisticAgent, optimistic_settings, self_normalised_radius
-from ucljax.agents.protocol import Transitions, Usage
-from ucljax.agents.regression import sample_of
-from ucljax.core.arrays import count_up, put, take
-from ucljax.core.loops import when
-from ucljax.core.precision import checked, counter, setting
+from ucljax.agents.optimism import Optimist, State, settings
+from ucljax.agents.parts import EveryRound, Radius, Ridge, self_normalised_radius
+from ucljax.agents.protocol import Transitions, checked_index
+from ucljax.confidence.inheritance import inherit
+from ucljax.confidence.levels import Levels, Sample, Schedule, assign_level
+from ucljax.core.arrays import take
+from ucljax.core.loops import each
+from ucljax.core.precision import checked, setting
 from ucljax.mdp.task import Task
-from ucljax.planning import evi
 from ucljax.planning.dual import Planner
-
-Radius = Callable[["UpacUclk", Task, Array, Array], Array]
-
-
-class UpacState(NamedTuple):
-    """Everything that UPAC-UCLK carries from round to round."""
-
-    levels: confidence.Levels
-    plan: evi.Plan
-    priority: Integer[Array, " A"]  # the seed's order of actions, for ties
-    level_samples: Integer[Array, " L"]
-    overflow: Integer[Array, ""]
+from ucljax.planning.evi import evi_sweep, reopen
+from ucljax.planning.iteration import PlanStatus, greedy
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class UpacUclk(OptimisticAgent[UpacState]):
-    """The agent that `upac_uclk` makes."""
+class UpacUclk(Optimist):
+    """The algorithm. UCLK, UCLK+ and UCRL-VTR are this with one level and other parts."""
 
-    inheritance: ArrayLike
-    levels: int = dataclasses.field(metadata=STATIC)
-    radius: Radius = dataclasses.field(metadata=STATIC)
-    discount: Callable[[Array], Array] | None = dataclasses.field(metadata=STATIC)
+    def plan_step(self, state: State, task: Task) -> tuple[State, PlanStatus]:
+        """1. Plan: a sweep of ML-EVI, Q = r + γ·min_l max over θ in set l of ⟨θ, φ_V⟩."""
+        plan, status = evi_sweep(task, state.levels, state.plan)
+        replanning = state.replanning.after_sweep(state.levels, status.done)
+        return state._replace(plan=plan, replanning=replanning), status
 
-    def schedule(self, task: Task) -> confidence.Schedule:
-        return self._schedule(task, self.radius, self.discount or (lambda _: self.inheritance))
+    def act(self, state: State, task: Task, s: ArrayLike) -> Integer[Array, ""]:
+        """2. Act: the action that maximises Q."""
+        q = take(state.plan.q, checked_index("s", s, task.states), axis=1)
+        return greedy(q[:, None], state.priority)[0]
 
-    def prior(self, key: PRNGKeyArray, task: Task, accuracy: Float[ArrayLike, ""]) -> UpacState:
-        return UpacState(**self.first_fields(key, task, accuracy, self.levels), overflow=counter())
+    def observe(self, state: State, task: Task, transitions: Transitions) -> tuple[State, Array]:
+        """Regress V_t(s') on φ_V, and open the next plan."""
+        samples = each(lambda row: self.estimator.sample(self, state, task, row), transitions)
+        levels, assigned = update_levels(state.levels, self.schedule(task), samples)
+        lowest = jnp.where(assigned > 0, assigned - 1, levels.size).min()
+        state = state._replace(levels=levels, plan=reopen(state.plan, lowest))
+        return self.estimator.after_update(self, state, task, transitions), assigned
 
-    def observe(
-        self, state: UpacState, task: Task, transitions: Transitions
-    ) -> tuple[UpacState, Integer[Array, " M"]]:
-        schedule, active = self.schedule(task), state.levels.active
-        idle = jnp.int32(self.levels + 1)
 
-        # Every level is assigned before any changes, so the order of the pairs is immaterial.
-        def classify(row: Transitions) -> tuple[confidence.Sample, Array]:
-            sample = sample_of(task, self.coordinates(task), state.plan.value, row)
-            return sample, when(
-                sample.weight > 0,
-                lambda _: confidence.assign_level(
-                    state.levels, schedule, sample.regressor, sample.block
-                ),
-                idle,
-            )
-
-        def learn(
-            state: UpacState, row: tuple[confidence.Sample, Array, Array]
-        ) -> tuple[UpacState, None]:
-            sample, first, visits = row
-
-            def add(state: UpacState) -> UpacState:
-                index = jnp.minimum(first, self.levels - 1)
-                samples = count_up(take(state.level_samples, index), visits)
-                # A single level is meant to take everything.
-                overflowed = (first > index) & (self.levels > 1)
-                return state._replace(
-                    levels=confidence.inherit(state.levels, schedule, sample, first),
-                    level_samples=put(state.level_samples, index, samples),
-                    overflow=count_up(state.overflow, jnp.where(overflowed, visits, 0)),
-                )
-
-            return when(first != idle, add, state), None
-
-        samples, first = lax.map(classify, transitions)
-        state, _ = lax.scan(learn, state, (samples, first, transitions.counts.sum(axis=1)))
-        state = state._replace(
-            levels=confidence.activate(state.levels, schedule, jnp.any(first == active)),
-            plan=evi.reopen(state.plan, jnp.minimum(first.min(), self.levels - 1)),
-        )
-        return state, jnp.where(first == idle, 0, jnp.minimum(first + 1, self.levels))
-
-    def gain(
-        self, state: UpacState, task: Task, s: Integer[Array, ""], action: Integer[Array, ""]
-    ) -> Float[Array, ""]:
-        visit = self.regressor(state, task, s, action)
-        first = confidence.assign_level(state.levels, self.schedule(task), visit.x, visit.block)
-        return visit.squared_width(state.levels, jnp.minimum(first, self.levels - 1))
-
-    def usage(self, state: UpacState) -> Usage:
-        return super().usage(state)._replace(overflow=state.overflow)
+def update_levels(levels: Levels, schedule: Schedule, sample: Sample) -> tuple[Levels, Array]:
+    """Learn from a sample, or a batch of them: the new stack, and each one's level l_t from 1."""
+    if jnp.ndim(sample.regressor) == 1:
+        batch = jax.tree.map(lambda part: jnp.asarray(part)[None], sample)
+        levels, assigned = update_levels(levels, schedule, batch)
+        return levels, assigned[0]
+    # 3. Assign: the least level l_t at which φ_V has a width of at least 2^(−l)·√d·H.
+    assigned = each(lambda row: assign_level(levels, schedule, row), sample)
+    # 4. Inherit: each level l ≥ l_t takes the sample with weight 2^(l_t−l).
+    return inherit(levels, schedule, sample, assigned), jnp.minimum(assigned, levels.size)
 
 
 def upac_uclk(
@@ -132,10 +86,11 @@ def upac_uclk(
         tol: the planner's tolerance; by default min(10⁻⁴, 0.1·(1−γ)·smallest ε).
     """
     share = 1.0 if callable(inheritance) else inheritance
-    return UpacUclk(
-        **optimistic_settings(radius_scale, delta, ridge, centred, planner, tol),
+    estimator = Ridge(
         inheritance=setting("inheritance", share, lambda w: (w >= 0) & (w <= 1), "in [0, 1]"),
         levels=checked("levels", operator.index(levels), lambda n: n >= 1, "at least 1"),
         radius=radius,
         discount=inheritance if callable(inheritance) else None,
     )
+    shared = settings(radius_scale, delta, ridge, centred, planner, tol)
+    return UpacUclk(estimator, EveryRound, *shared)

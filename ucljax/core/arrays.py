@@ -6,16 +6,22 @@ Sums run over the leading axis, and the long axis (state-action pairs) goes last
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jaxtyping import Array, ArrayLike, Shaped
+from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
+
+from ucljax.core.forms import NATIVE, form, in_lockstep
 
 # Sums of up to SHORT terms are one unrolled expression. Longer ones go a GROUP at a time, which is
 # as many rows as the cache and the registers follow well. Past LONG, library kernels win.
 SHORT, GROUP, LONG = 12, 8, 128
+
+Scalar = Float[Array, ""]
+Count = Integer[Array, ""]
 
 _barrier_call = jax.jit(lax.optimization_barrier)
 
@@ -36,9 +42,7 @@ def smaller(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.where(jnp.less(a, b), a, b)
 
 
-def _fold(
-    pairwise: Callable[[Array, Array], Array], term: Callable[..., Array], *operands: Array
-) -> Array:
+def _fold(pairwise: Callable, term: Callable, *operands: Array) -> Array:
     so_far: list[Array] = []
     for group in groups(len(operands[0])):
         terms = map(term, *(jnp.unstack(operand[group]) for operand in operands))
@@ -46,9 +50,7 @@ def _fold(
     return so_far[0]
 
 
-def _reduce(
-    pairwise: Callable[[Array, Array], Array], whole: Callable[..., Array], terms: Array
-) -> Array:
+def _reduce(pairwise: Callable, whole: Callable, terms: Array) -> Array:
     if len(terms) > LONG or terms.size == len(terms) > SHORT:
         return whole(terms, axis=0)
     return _fold(pairwise, lambda term: term, terms)
@@ -71,7 +73,7 @@ def least(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
 
 def contract(a: Shaped[Array, "k ..."], b: Shaped[Array, "k ..."]) -> Shaped[Array, "..."]:
     """Σ_k a[k]·b[k], where a[k] and b[k] have one rank and broadcast."""
-    if a.size == b.size == len(a) > SHORT:
+    if a.size == b.size == len(a) > SHORT or (in_lockstep() and len(a) <= LONG):
         return jnp.sum(a * b, axis=0)
     if len(a) <= LONG:
         return _fold(operator.add, lax.mul, a, b)
@@ -82,9 +84,11 @@ def contract(a: Shaped[Array, "k ..."], b: Shaped[Array, "k ..."]) -> Shaped[Arr
     return jnp.einsum("k...,k...->...", a, b, precision="highest")
 
 
-def stored(value: Array) -> Array:
+def stored(value: Any) -> Any:
     """Compute `value` once. XLA would otherwise redo it for each element that depends on it."""
-    if jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu":
+    if in_lockstep():  # arithmetic is nearly free there, and bytes are not
+        return value
+    if jax.__version_info__ < (0, 11) and form.value == NATIVE:
         # This XLA drops barriers before it fuses, but it fuses nothing across a call.
         return set_xla_metadata(_barrier_call(value), inlineable="false")
     return lax.optimization_barrier(value)

@@ -1,95 +1,119 @@
-"""Control flow that suits the device: one fused loop per seed on a CPU, `vmap` elsewhere."""
+"""Branches and loops of one seed, scheduled to suit the form that is being traced.
 
-import functools
-import math
+A batched `while_loop` selects its whole state on every trip, and the host waits at every test.
+So in lockstep, `when` is a select, and the loops here touch only what they change.
+"""
+
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Shaped
+
+from ucljax.core.forms import in_lockstep
 
 State = TypeVar("State")
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+Step = Callable[[State], State]
+Arrays = list[Array]
 
-# What XLA's single-function CPU emitter handles. It has no scatter, sort, LAPACK or callback,
-# and its matrix product is a naive loop, so kernels with those or a large product run unfused.
-_FUSIBLE_NAMES = """
-    abs add and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp clz concatenate
-    cond convert_element_type copy cos custom_vmap_call div dynamic_slice dynamic_update_slice
-    eq erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p lt max
-    min mul ne neg not optimization_barrier or pad pow reduce_and reduce_max reduce_min
-    reduce_or reduce_sum rem reshape round rsqrt scan select_n shift_left shift_right_arithmetic
-    shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub
-    threefry2x32 transpose unstack while xla_metadata_value xor
-"""
-_FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
-_SMALL_PRODUCT = 1024  # entries of an operand
+MIN_LANES = 4096  # a GPU takes about as long over fewer
+_SELDOM = 16  # a seldom branch serves one seed in this many at a time
 
 
-def _is_fusible(equation: JaxprEqn) -> bool:
-    if equation.primitive.name == "dot_general":
-        shapes = (getattr(operand.aval, "shape", ()) for operand in equation.invars)
-        return max(map(math.prod, shapes)) <= _SMALL_PRODUCT
-    return equation.primitive.name in _FUSIBLE
-
-
-def unfusible(jaxpr: Jaxpr) -> set[str]:
-    """The primitives in `jaxpr` that keep it from compiling to one function."""
-    own = {equation.primitive.name for equation in jaxpr.eqns if not _is_fusible(equation)}
-    return own.union(*map(unfusible, subjaxprs(jaxpr)))
-
-
-def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Ask XLA for one native function, which it makes unasked only of small loops."""
-    # The emitter aborts on an argument that goes unused, so all of them are handed back.
-    call = jax.jit(lambda *args: lax.optimization_barrier((function(*args), args)))
-
-    def tagged(*args: Any) -> Any:
-        fusible = not unfusible(call.trace(*args).jaxpr.jaxpr)
-        tags = {"xla_cpu_small_call": "true"} if fusible else {}
-        # Kept apart from its caller, the function rounds alike in a batch of any size.
-        return set_xla_metadata(call(*args), inlineable="false", **tags)[0]
-
-    return tagged
-
-
-def seed_kernel(function: Kernel) -> Kernel:
-    """Jit a one-seed function of pytrees. Its keyword arguments are static.
-
-    On a CPU it becomes one native function, and `vmap` runs it seed after seed: branches are
-    then real, no seed waits for another, and a seed's data stays in cache.
-    """
-
-    @functools.cache
-    def compiled(backend: str, **static: Any) -> Callable[..., Any]:
-        bound = functools.partial(function, **static)
-        if backend != "cpu":
-            return jax.jit(bound)
-        return jax.jit(jax.custom_batching.sequential_vmap(_fused(bound)))
-
-    @functools.wraps(function)
-    def kernel(*args: Any, **static: Any) -> Any:
-        return compiled(jax.default_backend(), **static)(*args)
-
-    return cast(Kernel, kernel)
-
-
-def when(
-    condition: Bool[Array, ""] | bool, change: Callable[[State], State], state: State
-) -> State:
-    """`change(state)` if `condition`, else `state`.
-
-    Unlike `cond`, a loop of zero or one trips works in place, and under `vmap` it is skipped
-    when no seed needs it.
-    """
+def when(condition: Bool[Array, ""] | bool, change: Step[State], state: State) -> State:
+    """`change(state)` if `condition`, else `state`."""
     if isinstance(condition, bool):
         return change(state) if condition else state
-    return lax.while_loop(
-        lambda pending: pending[0],
-        lambda pending: (jnp.array(False), change(pending[1])),
-        (condition, state),
-    )[1]
+    if in_lockstep():
+        return jax.tree.map(partial(_select, condition), change(state), state)
+    return seldom(condition, change, state)
+
+
+def _select(condition: Array, new: Array, old: Array) -> Array:
+    return old if new is old else jnp.where(condition, new, old)
+
+
+def seldom(condition: Array, change: Step[State], state: State, crowd: int = _SELDOM) -> State:
+    """`when`, for a costly change that few seeds need: in lockstep, only those few pay."""
+
+    # Unlike `cond`, a loop of zero or one trips works in place.
+    def once(pending: tuple[Array, State]) -> tuple[Array, State]:
+        return jnp.array(False), when(not in_lockstep() or pending[0], change, pending[1])
+
+    return in_turns(lambda pending: pending[0], once, (condition, state), crowd)[1]
+
+
+def each(function: Callable[[Any], Any], rows: Any) -> Any:
+    """`function` of every row: one after another, or in lockstep all at once."""
+    return jax.vmap(function)(rows) if in_lockstep() else lax.map(function, rows)
+
+
+@jax.custom_batching.custom_vmap
+def share(flag: Shaped[Array, ""]) -> Array:
+    """The share of a lockstep batch that raises a flag. It may steer work, but never a result."""
+    return flag.astype(jnp.float32)
+
+
+share.def_vmap(lambda size, batched, flags: (share(flags.mean(dtype=jnp.float32)), False))
+
+
+def repeat(pending: Callable, step: Callable, *state: Any, burst: int = 0) -> Any:
+    """`while pending(*state): state = step(*state)`.
+
+    In lockstep, finished seeds go on stepping, which must be harmless. For a small state, a `burst`
+    of that many steps between tests leaves them alone instead.
+    """
+    if not in_lockstep():
+        return lax.while_loop(lambda now: pending(*now), lambda now: step(*now), state)
+
+    def steps(now: Any) -> Any:
+        for _ in range(burst):
+            now = when(pending(*now), lambda now: step(*now), now)
+        return now if burst else step(*now)
+
+    return lax.while_loop(lambda now: share(pending(*now)) > 0, steps, state)
+
+
+def in_turns(urgency: Callable, step: Step[State], state: State, crowd: int = _SELDOM) -> State:
+    """`repeat` while `urgency(state)` is not zero, for seeds that need unequal numbers of steps.
+
+    In lockstep, `crowd` seeds share each lane, and every step goes to the most urgent. Finished
+    seeds drop out, and slow ones run all the time.
+    """
+    if not in_lockstep():
+        return lax.while_loop(lambda state: urgency(state).astype(bool), step, state)
+    leaves, tree = jax.tree.flatten(state)
+    # Tracing brings out what a step closes over, which has to go to the lanes too.
+    traced = jax.make_jaxpr(lambda state: (after := step(state), urgency(after)))(state)
+    ends = zip([*traced.jaxpr.invars, None], traced.jaxpr.outvars, strict=True)
+    changed = [before is not after for before, after in ends]
+
+    def move(given: Arrays, leaves: Arrays) -> Arrays:  # the last leaf is the urgency
+        return list(jax.core.eval_jaxpr(traced.jaxpr, given, *leaves[:-1]))
+
+    @jax.custom_batching.custom_vmap
+    def run(given: Arrays, leaves: Arrays) -> Arrays:
+        return lax.while_loop(lambda leaves: leaves[-1].any(), partial(move, given), leaves)
+
+    @run.def_vmap
+    def run_batch(seeds: int, batched: Any, given: Arrays, leaves: Arrays) -> Any:
+        lanes, axes = max(seeds // crowd, MIN_LANES), jax.tree.map({True: 0}.get, batched)
+
+        def turn(leaves: Arrays) -> Arrays:
+            if lanes >= seeds:
+                return jax.vmap(move, (axes[0], 0))(given, leaves)
+            chosen = jnp.argsort(leaves[-1])[-lanes:]
+            own = [part[chosen] if b else part for part, b in zip(given, batched[0], strict=True)]
+            after = jax.vmap(move, (axes[0], 0))(own, [leaf[chosen] for leaf in leaves])
+            return [
+                leaf.at[chosen].set(new, unique_indices=True) if differs else leaf
+                for leaf, new, differs in zip(leaves, after, changed, strict=True)
+            ]
+
+        leaves = jax.vmap(lambda leaves: leaves, (axes[1],), axis_size=seeds)(leaves)
+        return lax.while_loop(lambda now: now[-1].any(), turn, leaves), [True] * len(leaves)
+
+    return jax.tree.unflatten(tree, run(list(traced.consts), [*leaves, urgency(state)])[:-1])

@@ -72,6 +72,11 @@ def positive(name: str, value: ArrayLike) -> Any:
     return setting(name, value, lambda v: (v > 0) & (v < np.inf), "positive and finite")
 
 
+def probability(name: str, value: ArrayLike) -> Any:
+    """A `setting` between 0 and 1."""
+    return setting(name, value, lambda p: (p > 0) & (p < 1), "in (0, 1)")
+
+
 def non_negative(name: str, value: ArrayLike) -> Any:
     """A `setting` that may be zero."""
     return setting(name, value, lambda v: (v >= 0) & (v < np.inf), "finite and at least 0")

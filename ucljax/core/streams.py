@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jax.extend.random import threefry2x32_p
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Float32, Integer, PRNGKeyArray, UInt32
+
+from ucljax.core.arrays import stored
 
 Stream = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
 
@@ -21,11 +22,18 @@ def substream(stream: Stream, position: Integer[ArrayLike, "..."]) -> Stream:
     return _hash(stream, position >> 16 >> 16, position)
 
 
+@jax.jit
 def _hash(stream: Stream, high: Array, low: Array) -> Stream:
-    words = jnp.broadcast_arrays(*stream, high.astype(jnp.uint32), low.astype(jnp.uint32))
-    # Flat, or LLVM spends seconds unrolling the short inner axes.
-    high, low = threefry2x32_p.bind(*(word.ravel() if word.ndim else word for word in words))
-    return high.reshape(words[0].shape), low.reshape(words[0].shape)
+    """Threefry-2x32-20, unrolled. JAX's is a loop on a CPU, which took a third of a leaping run."""
+    *keys, a, b = jnp.broadcast_arrays(*stream, high.astype(jnp.uint32), low.astype(jnp.uint32))
+    keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
+    a, b = a + keys[0], b + keys[1]
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a += b
+            b = a ^ (b << turn | b >> (32 - turn))
+        a, b = a + keys[group % 3], b + keys[(group + 1) % 3] + group
+    return stored((a, b))
 
 
 def _single(word: UInt32[Array, "..."]) -> Float32[Array, "..."]:

@@ -10,7 +10,8 @@ from jaxtyping import ArrayLike, Float, Integer
 
 from ucljax.envs import centring, inputs
 from ucljax.envs.inputs import Layout
-from ucljax.mdp.model import MDP, checked_gamma, linear_task, pairs_last, tabular_task
+from ucljax.envs.tasks import checked_gamma, linear_task, pairs_last, tabular_task
+from ucljax.mdp.model import MDP
 from ucljax.mdp.task import Task
 
 

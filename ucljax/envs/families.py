@@ -9,10 +9,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Integer, PRNGKeyArray
 
-from ucljax.core.loops import seed_kernel
+from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import checked, real
 from ucljax.core.streams import Stream, stream_of, substream, uniform, uniform_pairs
-from ucljax.mdp.model import MDP, checked_gamma, from_state_zero, linear_task, zero_sum_basis
+from ucljax.envs.tasks import checked_gamma, from_state_zero, linear_task, zero_sum_basis
+from ucljax.mdp.model import MDP
 
 HARD_MAX_D = 12
 _PIECE = 256

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ucljax.core.names import tidy_keys
 from ucljax.envs import inputs
 from ucljax.envs.arrays import from_features, from_tabular
 from ucljax.mdp.model import MDP
+from ucljax.names import tidy_keys
 
 MAX_FILE_BYTES = 2**32  # unpacked
 

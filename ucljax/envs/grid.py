@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from ucljax.core.loops import seed_kernel
+from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import real
 from ucljax.core.streams import stream_of, uniform_pairs
 from ucljax.envs.families import check_sizes, mixed
-from ucljax.mdp.model import MDP, checked_gamma
+from ucljax.envs.tasks import checked_gamma
+from ucljax.mdp.model import MDP
 
 
 def gridworld(

@@ -1,1 +1,1 @@
-"""The model, its centring and its exact values."""
+"""The task, the model, its features and its exact values."""

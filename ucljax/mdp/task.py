@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Shaped
 
-from ucljax.core.arrays import contract, greatest, least, stored, take
+from ucljax.core.arrays import greatest, least, stored, take
 
 
 class Coordinates(NamedTuple):
@@ -20,12 +20,6 @@ class Coordinates(NamedTuple):
     features: Float[Array, "K n #P"]
     basis: Float[Array, "d n"]
     norm_bound: Float[Array, ""]
-
-    def regressors(
-        self, value: Float[Array, "K #P"]
-    ) -> tuple[Float[Array, " #P"], Float[Array, "n #P"]]:
-        """The known part k and the regressor x of P·V, given V at each successor."""
-        return stored(contract(self.base, value)), stored(contract(self.features, value[:, None]))
 
 
 class Units(NamedTuple):
@@ -56,6 +50,11 @@ class Task(NamedTuple):
         return self.rewards.shape[-2]
 
     @property
+    def listed_states(self) -> Integer[Array, " S"]:
+        """0…S−1."""
+        return jnp.arange(self.states, dtype=jnp.int32)
+
+    @property
     def dtype(self) -> jnp.dtype:
         """The floating-point type that every kernel follows."""
         return self.rewards.dtype
@@ -69,10 +68,6 @@ class Task(NamedTuple):
     def allowed(self) -> Bool[Array, " A"]:
         """Which actions are real."""
         return jnp.arange(self.rewards.shape[-1], dtype=self.actions.dtype) < self.actions
-
-    def coordinates(self, centred: bool) -> Coordinates:
-        """The centred features, or the raw ones."""
-        return self.centred if centred else self.raw
 
     def in_user_units(self, value: Float[Array, " S"]) -> Float[Array, " S"]:
         """A discounted value of the agent's rewards, as one of the user's."""
@@ -92,18 +87,15 @@ class Task(NamedTuple):
 
     def at_successors(self, value: Float[Array, " S"]) -> Float[Array, "K #P"]:
         """V at each successor of each pair."""
-        return (
-            value[:, None]
-            if self.successors is None
-            else stored(
-                value.at[self.successors].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            )
-        )
+        if self.successors is None:
+            return value[:, None]
+        reached = value.at[self.successors]
+        return stored(reached.get(mode="promise_in_bounds", wrap_negative_indices=False))
 
     def successors_of(self, pair: Integer[Array, ""]) -> Integer[Array, " K"]:
         """The state that each successor of one pair is."""
         if self.successors is None:
-            return jnp.arange(self.states, dtype=jnp.int32)
+            return self.listed_states
         return take(self.successors, pair, axis=1)
 
     def support_max(self, values: Float[Array, "K #P"]) -> Float[Array, " #P"]:

@@ -1,6 +1,7 @@
 """Exact values: of a fixed policy, and the optimal ones by policy iteration."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +9,15 @@ from jax import lax
 from jaxtyping import Array, Float, Integer, Shaped
 
 from ucljax.core.arrays import contract, put, stored, take
+from ucljax.core.forms import in_lockstep
 from ucljax.core.precision import precision_of
 from ucljax.mdp.model import MDP
 
 # Up to these many states, values come from elimination and from LAPACK; beyond, from iteration.
-_ELIMINATION_STATES = 64
+ELIMINATION_STATES = 64
 DENSE_STATES = 512
 
-_CANDIDATES = 200  # for the smallest gap of a model past `_ELIMINATION_STATES`
+_CANDIDATES = 200  # for the smallest gap of a model past `ELIMINATION_STATES`
 
 
 class Dynamics(NamedTuple):
@@ -47,38 +49,38 @@ def _expectation(
 ) -> Float[Array, " *rest"]:
     if successors is None:
         return contract(probabilities, value.reshape(-1, *[1] * (probabilities.ndim - 1)))
-    return contract(
-        probabilities,
-        value.at[successors].get(mode="promise_in_bounds", wrap_negative_indices=False),
-    )
+    reached = value.at[successors].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return contract(probabilities, reached)
 
 
 def _by_elimination(system: Float[Array, "S S"], rewards: Float[Array, " S"]) -> Float[Array, " S"]:
     """Gauss-Jordan, where a LAPACK call would cost more. Diagonal dominance spares the pivoting."""
     states = len(system)
 
-    def eliminate(state: Array, rows: Array) -> Array:
+    def eliminate(state: Any, rows: Array) -> Array:  # which drops the first column
         row = take(rows, state)
-        row = (row * (1 / take(row, state)))[None]
-        is_pivot = jnp.arange(states, dtype=state.dtype)[:, None] == state
-        return jnp.where(is_pivot, row, rows - take(rows, state, axis=1)[:, None] * row)
+        row = (row[1:] * (1 / row[0]))[None]
+        is_pivot = jnp.arange(states, dtype=jnp.int32)[:, None] == state
+        return jnp.where(is_pivot, row, rows[:, 1:] - rows[:, :1] * row)
+
+    def keeping_width(state: Array, rows: Array) -> Array:
+        return jnp.pad(eliminate(state, rows), [(0, 0), (0, 1)])
 
     rows = jnp.concatenate([system, rewards[:, None]], axis=1)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(states), eliminate, rows)[:, states]
+    if in_lockstep():
+        return functools.reduce(lambda rows, s: eliminate(s, rows), range(states), rows)[:, 0]
+    return lax.fori_loop(jnp.int32(0), jnp.int32(states), keeping_width, rows)[:, 0]
 
 
 def discounted_sum(
     dynamics: Dynamics, policy: Integer[Array, " S"], rewards: Float[Array, "S A"]
 ) -> Float[Array, " S"]:
     """The value of a policy under non-negative rewards: (I − γ·P_π)⁻¹·r_π."""
-    chain, earned, gamma = (
-        follow(dynamics.probabilities, policy),
-        follow(rewards, policy),
-        dynamics.gamma,
-    )
+    chain, earned = follow(dynamics.probabilities, policy), follow(rewards, policy)
+    gamma = dynamics.gamma
     if len(chain) <= DENSE_STATES:
         system = jnp.eye(len(chain), dtype=chain.dtype) - gamma * chain
-        solver = _by_elimination if len(chain) <= _ELIMINATION_STATES else jnp.linalg.solve
+        solver = _by_elimination if len(chain) <= ELIMINATION_STATES else jnp.linalg.solve
         return solver(system, earned)
 
     reached = None if dynamics.successors is None else stored(follow(dynamics.successors, policy).T)
@@ -102,10 +104,8 @@ def _dynamics(mdp: MDP) -> Dynamics:
     task = mdp.task
     if task.successors is None or task.states <= DENSE_STATES:
         return Dynamics(mdp.transitions, None, task.gamma)
-    probabilities, successors = (
-        t.reshape(len(t), -1, task.states).T for t in (mdp.kernel, task.successors)
-    )
-    return Dynamics(probabilities, successors, task.gamma)
+    tables = [t.reshape(len(t), -1, task.states).T for t in (mdp.kernel, task.successors)]
+    return Dynamics(tables[0], tables[1], task.gamma)
 
 
 @jax.jit
@@ -115,9 +115,7 @@ def solve(mdp: MDP) -> Solution:
     negligible, allowed = precision_of(task.dtype).negligible, task.allowed[None]
     by_successor = jax.tree.map(lambda table: jnp.moveaxis(table, 2, 0), dynamics[:2])
 
-    def improve(
-        search: tuple[Array, Array, Array, Array, Array],
-    ) -> tuple[Array, Array, Array, Array, Array]:
+    def improve(search: Any) -> Any:
         policy, _, _, _, step = search
         value = discounted_sum(dynamics, policy, task.rewards)
         # Relative values keep the action gaps accurate when H is large.
@@ -142,17 +140,14 @@ def solve(mdp: MDP) -> Solution:
 
 
 def _smallest_gap(
-    dynamics: Dynamics,
-    best: Integer[Array, " S"],
-    action_gaps: Float[Array, "S A"],
-    rounding: Array,
+    dynamics: Dynamics, best: Array, action_gaps: Float[Array, "S A"], rounding: Array
 ) -> Float[Array, ""]:
     """The least gap in s of the optimal policy with one wrong action in s.
 
     That gap is at least the action gap, so actions are tried in that order until none can win.
     """
     states, actions = action_gaps.shape
-    budget = action_gaps.size if states <= _ELIMINATION_STATES else _CANDIDATES
+    budget = action_gaps.size if states <= ELIMINATION_STATES else _CANDIDATES
 
     def try_next(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         untried, smallest, tries = search
@@ -161,14 +156,11 @@ def _smallest_gap(
         gap = take(discounted_sum(dynamics, put(best, state, pair % actions), action_gaps), state)
         return put(untried, pair, jnp.inf), jnp.minimum(smallest, gap), tries + 1
 
+    untried = jnp.where(action_gaps > rounding, action_gaps, jnp.inf).ravel()
     untried, smallest, _ = lax.while_loop(
         lambda search: (search[0].min() < search[1]) & (search[2] < budget),
         try_next,
-        (
-            jnp.where(action_gaps > rounding, action_gaps, jnp.inf).ravel(),
-            jnp.inf + rounding,
-            jnp.int32(0),
-        ),
+        (untried, jnp.inf + rounding, jnp.int32(0)),
     )
     return jnp.where(untried.min() < smallest, jnp.nan, smallest)
 

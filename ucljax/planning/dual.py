@@ -12,22 +12,32 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Integer
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer
 
-from ucljax.confidence import Levels, squared_distance
+from ucljax.confidence.ellipsoid import ellipsoid_max
+from ucljax.confidence.levels import Levels
 from ucljax.core.arrays import contract, count_up, larger, put, smaller, stored, take, total
-from ucljax.core.loops import when
-from ucljax.core.precision import counter, precision_of
+from ucljax.core.loops import seldom
+from ucljax.core.precision import precision_of
+from ucljax.mdp.features import Features
 from ucljax.mdp.task import Coordinates, Task
-from ucljax.planning.bounds import ellipsoid_max
+from ucljax.planning.bounds import Bound, Pairs
 
 
-class Ellipsoid(NamedTuple):
-    """The points centre + factor·u with ‖u‖² ≤ room, which is negative for an empty set."""
+class Section(NamedTuple):
+    """Part of an ellipsoid: centre + factor·u with ‖u‖² ≤ room, which is negative if empty."""
 
     centre: Float[Array, "n #P"]
     factor: Float[Array, "n n #P"]
     room: Float[Array, " #P"]
+
+
+class Whitened(NamedTuple):
+    """g, A and c of each pair's problem."""
+
+    objective: Float[Array, "n P"]
+    rows: Float[Array, "K n #P"]
+    margins: Float[Array, "K #P"]
 
 
 class Answer(NamedTuple):
@@ -55,40 +65,12 @@ class Planner(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def constrain(self, task: Task, centred: bool, ellipsoid: Ellipsoid) -> Ellipsoid:
+    def constrain(self, task: Task, features: Features, ellipsoid: Section) -> Section:
         """The part of the ellipsoid that the planner's equalities and other blocks leave."""
 
     @abc.abstractmethod
-    def solve(
-        self,
-        objective: Float[Array, "n P"],
-        rows: Float[Array, "K n #P"],
-        margins: Float[Array, "K #P"],
-        multipliers: Float[Array, "K P"] | None,
-        shared: bool,
-    ) -> Answer:
+    def solve(self, problem: Whitened, multipliers: Array | None, shared: bool) -> Answer:
         """Solve the whitened problems. If `shared`, all pairs' rows constrain the same u."""
-
-
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["multipliers", "empty_sets"],
-    meta_fields=["planner"],
-)
-@dataclasses.dataclass(frozen=True)
-class Tightening:
-    """What a planner carries from sweep to sweep."""
-
-    planner: Planner
-    multipliers: Float[Array, "L K P"] | None
-    empty_sets: Integer[Array, ""]  # levels that a sweep found without a valid kernel
-
-
-def first_tightening(planner: Planner, task: Task, levels: int) -> Tightening:
-    """The planner's state for a stack of this size, before any sweep."""
-    planner.check(task)
-    cold = planner.cold_start(task)
-    return Tightening(planner, None if cold is None else jnp.stack([cold] * levels), counter())
 
 
 def dual_value(
@@ -114,9 +96,7 @@ def _apply(factor: Float[Array, "n n #P"], u: Float[Array, "n #P"]) -> Float[Arr
     return stored(contract(jnp.swapaxes(factor, 0, 1), u[:, None]))
 
 
-def sliced(
-    ellipsoid: Ellipsoid, normal: Float[Array, "n #P"], level: Float[Array, " #P"]
-) -> Ellipsoid:
+def sliced(ellipsoid: Section, normal: Float[Array, "n #P"], level: Float[Array, " #P"]) -> Section:
     """The ellipsoid's points with ⟨normal, z⟩ = level. A zero normal cuts nothing.
 
     This is the dual's minimum over the equality's free multiplier.
@@ -127,18 +107,18 @@ def sliced(
     offset = jnp.where(contract(normal, normal) > 0, (level - contract(normal, centre)) / size, 0)
     unit = whitened / size[None]
     axis = _apply(factor, unit)
-    return Ellipsoid(
+    return Section(
         centre + offset[None] * axis, factor - axis[:, None] * unit[None], room - offset**2
     )
 
 
-def with_own_row_sum(task: Task, ellipsoid: Ellipsoid) -> Ellipsoid:
+def with_own_row_sum(task: Task, ellipsoid: Section) -> Section:
     """For each pair, the θ of an uncentred ellipsoid that make its row sum to one."""
     return sliced(ellipsoid, total(task.raw.features), jnp.ones(1, task.dtype))
 
 
 def whitened_constraints(
-    coordinates: Coordinates, ellipsoid: Ellipsoid
+    coordinates: Coordinates, ellipsoid: Section
 ) -> tuple[Float[Array, "K n #P"], Float[Array, "K #P"]]:
     """P ≥ 0 as unit rows A and margins c, for the ellipsoid mapped to the unit ball."""
     by_feature = jnp.swapaxes(coordinates.features, 0, 1)
@@ -166,17 +146,15 @@ def valid_max(
 
     The bound is never below the true maximum, and never above the closed form.
     """
-    x = jnp.broadcast_to(x, (len(x), task.rewards.size))
-    whole = Ellipsoid(estimate, factor, jnp.asarray(radius, x.dtype)[None] ** 2)
-    ellipsoid = planner.constrain(task, centred, whole)
+    x, features = jnp.broadcast_to(x, (len(x), task.rewards.size)), Features(centred)
+    whole = Section(estimate, factor, jnp.asarray(radius, x.dtype)[None] ** 2)
+    ellipsoid = planner.constrain(task, features, whole)
     objective, reach = contract(ellipsoid.factor, x[:, None]), jnp.sqrt(larger(ellipsoid.room, 0))
     size = stored(length(stored(objective)))
-    answer = planner.solve(
-        stored(objective / size[None]),
-        *whitened_constraints(task.coordinates(centred), ellipsoid),
-        planner.cold_start(task) if multipliers is None else multipliers,
-        shared=len(task.blocks) == 1,
-    )
+    constraints = whitened_constraints(features.coordinates(task), ellipsoid)
+    problem = Whitened(stored(objective / size[None]), *constraints)
+    start = planner.cold_start(task) if multipliers is None else multipliers
+    answer = planner.solve(problem, start, shared=len(task.blocks) == 1)
     empty = answer.empty | (ellipsoid.room < 0)
     bound = contract(ellipsoid.centre, x) + reach * size * answer.bound
     closed = ellipsoid_max(x, estimate, factor, radius)
@@ -187,36 +165,45 @@ def valid_max(
     )
 
 
-def least_valid_bound(
-    task: Task, centred: bool, levels: Levels, tightening: Tightening, x: Float[Array, "n #P"]
-) -> tuple[Float[Array, " P"], Tightening]:
-    """The least `valid_max` over the active levels.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tightened:
+    """The `Bound` of a planner: the least `valid_max` over the levels, where that is tighter."""
 
-    A level that holds the best maximisers so far cannot do better, so it is not solved.
-    """
-    planner, pairs = tightening.planner, task.rewards.size
-    Search = tuple[Array, Array, Tightening]
+    loose: Bound
+    multipliers: Float[Array, "L K P"] | None
+    empty_sets: Integer[Array, ""]  # levels that a sweep found without a valid kernel
+    planner: Planner = dataclasses.field(metadata={"static": True})
+    features: Features
 
-    def solve(index: Array, search: Search) -> Search:
-        best, points, tightening = search
-        warm = tightening.multipliers
-        estimate, factor, radius = levels.ellipsoid(index)
-        start = None if warm is None else take(warm, index)
-        answer = valid_max(planner, task, x, estimate, factor, radius, start, centred)
-        if warm is not None and answer.multipliers is not None:
-            warm = put(warm, index, answer.multipliers)
-        found = jnp.where(answer.empty[None] | planner.couples_blocks(task), jnp.nan, answer.point)
-        return (
-            smaller(answer.bound, best),
-            jnp.where((answer.bound < best)[None], found, points),
-            Tightening(planner, warm, count_up(tightening.empty_sets, answer.empty.any())),
-        )
+    def after_update(self, index: ArrayLike) -> "Tightened":
+        return dataclasses.replace(self, loose=self.loose.after_update(index))
 
-    def visit(step: Array, search: Search) -> Search:
-        index = levels.active - 1 - step
-        inside = squared_distance(levels, index, search[1]) <= take(levels.radius, index) ** 2
-        return when(~inside.all(), functools.partial(solve, index), search)
+    def least(self, task: Task, levels: Levels, x: Array, ceiling: Pairs) -> tuple[Pairs, Bound]:
+        planner, centred = self.planner, self.features.centred
+        Search = tuple[Pairs, Array, Array | None, Array]
 
-    unsolved = jnp.full(pairs, jnp.inf, x.dtype), jnp.full((len(x), pairs), jnp.nan, x.dtype)
-    best, _, tightening = lax.fori_loop(jnp.int32(0), levels.active, visit, (*unsolved, tightening))
-    return best, tightening
+        def solve(index: Array, search: Search) -> Search:
+            best, points, warm, empty_sets = search
+            start = None if warm is None else take(warm, index)
+            answer = valid_max(planner, task, x, *levels.ellipsoid(index), start, centred)
+            if warm is not None and answer.multipliers is not None:
+                warm = put(warm, index, answer.multipliers)
+            unusable = answer.empty[None] | planner.couples_blocks(task)
+            found = jnp.where(unusable, jnp.nan, answer.point)
+            points = jnp.where((answer.bound < best)[None], found, points)
+            empty_sets = count_up(empty_sets, answer.empty.any())
+            return smaller(answer.bound, best), points, warm, empty_sets
+
+        # A level that holds the best maximisers so far cannot do better, so it is not solved.
+        def visit(step: Array, search: Search) -> Search:
+            index = levels.active - 1 - step
+            ellipsoid = levels.ellipsoid(index)
+            inside = ellipsoid.squared_distance(search[1]) <= ellipsoid.radius**2
+            return seldom(~inside.all(), functools.partial(solve, index), search)
+
+        nowhere = jnp.full((len(x), len(ceiling)), jnp.nan, x.dtype)
+        unsolved = (jnp.full_like(ceiling, jnp.inf), nowhere, self.multipliers, self.empty_sets)
+        tight, _, warm, empty = lax.fori_loop(jnp.int32(0), levels.active, visit, unsolved)
+        bound, loose = self.loose.least(task, levels, x, ceiling)
+        return smaller(tight, bound), Tightened(loose, warm, empty, planner, self.features)

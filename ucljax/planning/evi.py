@@ -3,39 +3,32 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from ucljax.confidence import Levels
+from ucljax.confidence.levels import Levels
 from ucljax.core.arrays import larger, smaller, stored
-from ucljax.core.loops import when
+from ucljax.core.forms import seed_kernel
+from ucljax.core.precision import counter
+from ucljax.mdp.features import Features, Memo
 from ucljax.mdp.task import Task
-from ucljax.planning.bounds import Screen, blank_screen, least_bound
-from ucljax.planning.dual import Planner, Tightening, first_tightening, least_valid_bound
-from ucljax.planning.iteration import PlanStatus, action_values, finish_sweep, first_iterate
-
-
-class Memo(NamedTuple):
-    """The last V that was swept, with its k and x. Each plan begins by sweeping it again."""
-
-    value: Float[Array, " S"]
-    known: Float[Array, " #P"]
-    x: Float[Array, "n #P"]
+from ucljax.planning import iteration
+from ucljax.planning.bounds import Bound, ClosedForm, Screened
+from ucljax.planning.dual import Planner, Tightened
+from ucljax.planning.iteration import PlanStatus, converge, finish_sweep, first_iterate
 
 
 class Plan(NamedTuple):
-    """The planner's state. Once it is done, `value` is V_t and `q` came from it."""
+    """An `Iterate`, and the parts of its sweeps. Once it is done, `value` is V_t."""
 
     value: Float[Array, " S"]  # relative when centred
     q: Float[Array, "A S"]
-    anchor: Float[Array, "K P"]  # W at each successor
-    anchor_bound: Float[Array, " P"]  # u ≥ P·W
-    screen: Screen
     tol: Float[Array, ""]
     max_sweeps: Integer[Array, ""]
     sweeps: Integer[Array, ""]
+    anchor: Float[Array, "K P"]  # W at each successor
+    anchor_bound: Float[Array, " P"]  # u ≥ P·W
     memo: Memo
-    tightening: Tightening | None  # None: the closed form alone
+    bound: Bound
 
 
 def first_plan(
@@ -43,72 +36,57 @@ def first_plan(
     tol: ArrayLike,
     centred: bool = True,
     planner: Planner | None = None,
-    levels: int = 1,
+    levels: int | None = None,
 ) -> Plan:
     """The planner before round one. A `planner` tightens the bounds of a stack of `levels`."""
-    coordinates, pairs = task.coordinates(centred), task.rewards.size
-    return Plan(
-        **first_iterate(task, tol, centred)._asdict(),
-        anchor=jnp.zeros((len(coordinates.base), pairs), task.dtype),
-        anchor_bound=jnp.full(pairs, jnp.inf, task.dtype),
-        screen=blank_screen(coordinates.features[0], pairs),
-        memo=Memo(
-            jnp.full(task.states, jnp.nan, task.dtype), coordinates.base[0], coordinates.features[0]
-        ),
-        tightening=first_tightening(planner, task, levels) if planner else None,
-    )
+    memo, pairs = Memo.blank(Features(centred), task), task.rewards.size
+    bound: Bound = ClosedForm() if levels == 1 else Screened.blank(memo.regressors[1], pairs)
+    if planner:
+        planner.check(task)
+        cold = planner.cold_start(task)
+        multipliers = None if cold is None else jnp.stack([cold] * (levels or 1))
+        bound = Tightened(bound, multipliers, counter(), planner, memo.features)
+    anchor = jnp.zeros((len(task.raw.base), pairs), task.dtype)
+    return Plan(*first_iterate(task, tol, centred), anchor, anchor[0] + jnp.inf, memo, bound)
 
 
 def reopen(plan: Plan, changed: Integer[ArrayLike, ""] = 0) -> Plan:
     """Start a new plan from the last one's V, after the levels from index `changed` up moved."""
     return plan._replace(
         anchor_bound=jnp.full_like(plan.anchor_bound, jnp.inf),
-        screen=plan.screen._replace(dormant=jnp.minimum(plan.screen.dormant, changed)),
+        bound=plan.bound.after_update(changed),
         sweeps=jnp.zeros_like(plan.sweeps),
     )
 
 
-def evi_sweep(
-    task: Task, levels: Levels, plan: Plan, centred: bool = True
-) -> tuple[Plan, PlanStatus]:
+def evi_sweep(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
     """One optimistic backup of every pair: Q = r + γ·min(fresh, carried)."""
     reached = task.at_successors(plan.value)
-    memo = when(
-        jnp.any(plan.value != plan.memo.value),
-        lambda _: Memo(plan.value, *task.coordinates(centred).regressors(reached)),
-        plan.memo,
-    )
-    _, known, x = memo
-    high = task.support_max(reached)
+    low, high = task.support_min(reached), task.support_max(reached)
+    (known, x), memo = plan.memo.at_all_pairs(task, plan.value, reached)
     ceiling = jnp.broadcast_to(high - known, plan.anchor_bound.shape)
-    bound, screen = least_bound(levels, plan.screen, x, ceiling)
-    if (tightening := plan.tightening) is not None:
-        tight, tightening = least_valid_bound(task, centred, levels, tightening, x)
-        bound = smaller(tight, bound)
-    fresh = larger(task.support_min(reached), jnp.where(bound >= ceiling, high, known + bound))
+    unknown, bound = plan.bound.least(task, levels, x, ceiling)
+    fresh = larger(low, jnp.where(unknown >= ceiling, high, known + unknown))
 
     # The ellipsoid holds non-kernels, so `fresh` is not monotone in V and alone can cycle.
     carried = stored(plan.anchor_bound + task.support_max(reached - plan.anchor))
     renew = fresh <= carried
-    plan = plan._replace(
-        anchor=jnp.where(renew[None], reached, plan.anchor),
-        anchor_bound=jnp.where(renew, fresh, plan.anchor_bound),
-        screen=screen,
-        memo=memo,
-        tightening=tightening,
-    )
-    return finish_sweep(task, plan, action_values(task, smaller(carried, fresh)), centred)
+    anchor = jnp.where(renew[None], reached, plan.anchor)
+    anchor_bound = jnp.where(renew, fresh, plan.anchor_bound)
+    plan = plan._replace(anchor=anchor, anchor_bound=anchor_bound, memo=memo, bound=bound)
+    q = iteration.action_values(task, smaller(carried, fresh))
+    return finish_sweep(task, plan, q, relative=memo.features.centred)
 
 
-def ml_evi(task: Task, levels: Levels, plan: Plan, centred: bool = True) -> tuple[Plan, PlanStatus]:
+def ml_evi(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
     """Plan to convergence over any stack of levels, starting from the V of `plan`."""
-    # The caller may have changed the task.
-    plan = plan._replace(memo=plan.memo._replace(value=jnp.full_like(plan.value, jnp.nan)))
-    return lax.while_loop(
-        lambda state: ~state[1].done,
-        lambda state: evi_sweep(task, levels, state[0], centred),
-        (reopen(plan), PlanStatus(jnp.array(False), jnp.array(False))),
-    )
+    return _ml_evi(task, levels, plan)
+
+
+@seed_kernel
+def _ml_evi(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
+    plan = plan._replace(memo=Memo.blank(plan.memo.features, task))  # the task may be another
+    return converge(lambda plan: evi_sweep(task, levels, plan), reopen(plan))[:2]
 
 
 def optimistic_value(task: Task, plan: Plan) -> Float[Array, " S"]:

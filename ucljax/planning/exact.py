@@ -10,9 +10,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Integer
 
 from ucljax.core.arrays import larger, smaller
+from ucljax.mdp.features import Features
 from ucljax.mdp.task import Task
 from ucljax.planning import dual
-from ucljax.planning.dual import Answer, Ellipsoid
+from ucljax.planning.dual import Answer, Section, Whitened
 
 _CENTRING, _STEP_FRACTION, _MAX_STEPS = 0.2, 0.95, 80
 _MAX_ENTRIES = 10**8  # beyond this, one sweep takes minutes
@@ -78,14 +79,9 @@ def _interior_point(
     return lax.while_loop(lambda search: search.going, step, _Search(*first, ~free))
 
 
-def _solve_all(
-    objective: Float[Array, "n P"],
-    rows: Float[Array, "K n #P"],
-    margins: Float[Array, "K #P"],
-    shared: bool,
-    pull: int = 0,
-) -> tuple[Float[Array, " P"], Float[Array, "P n"], Float[Array, " P"]]:
+def _solve_all(whitened: Whitened, shared: bool, pull: int = 0) -> tuple[Array, Array, Array]:
     """The bound, the point and the distance of each pair."""
+    objective, rows, margins = whitened
     features, pairs = objective.shape
     together = jnp.swapaxes(rows, 0, 1).reshape(features, -1), margins.ravel()
     own = () if shared else (jnp.broadcast_to(rows.T, (pairs, *rows.T.shape[1:])), margins.T)
@@ -101,7 +97,7 @@ def _solve_all(
     return lax.map(solve, (objective.T, *own), batch_size=batch)
 
 
-def _with_all_row_sums(task: Task, ellipsoid: Ellipsoid) -> Ellipsoid:
+def _with_all_row_sums(task: Task, ellipsoid: Section) -> Section:
     """The θ of an uncentred ellipsoid that make every row sum to one."""
     sums, free = task.raw.features.sum(axis=0).T, task.centred.basis
     # Along the free directions, row sums differ from zero by rounding alone.
@@ -128,25 +124,18 @@ class ExactPlanner(dual.Planner):
     def couples_blocks(self, task: Task) -> bool:
         return len(task.blocks) > 1
 
-    def constrain(self, task: Task, centred: bool, ellipsoid: Ellipsoid) -> Ellipsoid:
+    def constrain(self, task: Task, features: Features, ellipsoid: Section) -> Section:
         if not self.couples_blocks(task):
-            return ellipsoid if centred else _with_all_row_sums(task, ellipsoid)
+            return ellipsoid if features.centred else _with_all_row_sums(task, ellipsoid)
 
         # Blocks share one radius, and each spends some of it on reaching its own valid rows.
-        cut = ellipsoid if centred else dual.with_own_row_sum(task, ellipsoid)
-        rows, margins = dual.whitened_constraints(task.coordinates(centred), cut)
-        distance = _solve_all(jnp.zeros_like(cut.centre), rows, margins, shared=False, pull=1)[2]
+        cut = ellipsoid if features.centred else dual.with_own_row_sum(task, ellipsoid)
+        constraints = dual.whitened_constraints(features.coordinates(task), cut)
+        distance = _solve_all(Whitened(jnp.zeros_like(cut.centre), *constraints), False, pull=1)[2]
         spent = ellipsoid.room - cut.room + larger(cut.room, 0) * distance**2
         room = cut.room - (spent.sum() - spent)
         return cut._replace(room=jnp.where(spent.sum() > ellipsoid.room, -1, room))
 
-    def solve(
-        self,
-        objective: Float[Array, "n P"],
-        rows: Float[Array, "K n #P"],
-        margins: Float[Array, "K #P"],
-        multipliers: Array | None,
-        shared: bool,
-    ) -> Answer:
-        bound, points, distance = _solve_all(objective, rows, margins, shared)
+    def solve(self, problem: Whitened, multipliers: Array | None, shared: bool) -> Answer:
+        bound, points, distance = _solve_all(problem, shared)
         return Answer(bound, points.T, jnp.full(len(bound), jnp.any(distance > 1)))

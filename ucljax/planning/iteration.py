@@ -1,5 +1,6 @@
 """What every planner shares: a sweep's maximum over actions, the stopping rule, and ties."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.core.arrays import greatest, least, stored
-from ucljax.core.precision import USE_FLOAT64, checked, is_traced, precision_of
+from ucljax.core.loops import State, in_turns, when
+from ucljax.core.precision import USE_FLOAT64, checked, is_traced, positive, precision_of
 from ucljax.core.streams import stream_of, substream
 from ucljax.mdp.task import Task
 
@@ -31,6 +33,11 @@ class PlanStatus(NamedTuple):
 
 
 Iterating = TypeVar("Iterating", bound=Any)  # an `Iterate`, or a tuple that has its fields
+
+
+def checked_tol(tol: ArrayLike | None) -> ArrayLike | None:
+    """A user's tolerance, or None for the default."""
+    return None if tol is None else positive("tol", tol)
 
 
 def tolerance(
@@ -81,6 +88,23 @@ def finish_sweep(
     done = ~(residual > plan.tol) | (sweeps >= plan.max_sweeps)
     plan = plan._replace(value=jnp.where(done, plan.value, backup), q=q, sweeps=sweeps)
     return plan, PlanStatus(done, residual <= plan.tol)
+
+
+def is_finite(plan: Any, *others: ArrayLike) -> Bool[Array, ""]:
+    """Whether a plan and other arrays are free of NaN and infinity."""
+    return jnp.isfinite(sum(map(jnp.sum, (plan.value, plan.tol, *others))))
+
+
+def converge(
+    sweep: Callable[[State], tuple[State, PlanStatus]], state: State, due: ArrayLike = True
+) -> tuple[State, PlanStatus, Integer[Array, ""]]:
+    """If a plan is `due`, sweep until it is done. Also gives the number of sweeps."""
+
+    def step(planning: Any) -> Any:
+        return when(~planning[1].done, lambda p: (*sweep(p[0]), p[2] + 1), planning)
+
+    kept = jnp.logical_not(due)
+    return in_turns(lambda p: ~p[1].done, step, (state, PlanStatus(kept, kept), jnp.int32(0)))
 
 
 def action_order(key: PRNGKeyArray, task: Task) -> Integer[Array, " A"]:

@@ -12,9 +12,10 @@ from jaxtyping import Array, Bool, Float, Integer
 
 from ucljax.core.arrays import contract, larger, stored
 from ucljax.core.precision import checked
+from ucljax.mdp.features import Features
 from ucljax.mdp.task import Task
 from ucljax.planning import dual
-from ucljax.planning.dual import Answer, Ellipsoid
+from ucljax.planning.dual import Answer, Section, Whitened
 
 _ADAM = optax.adam(optax.exponential_decay(0.3, 100, 0.01), b1=0.8, b2=0.9)
 _FLAT = 1e-3  # a slope that leaves the dual within about its square of the minimum
@@ -38,17 +39,11 @@ class RowPlanner(dual.Planner):
     def cold_start(self, task: Task) -> Float[Array, "K P"]:
         return jnp.zeros((len(task.raw.base), task.rewards.size), task.dtype)
 
-    def constrain(self, task: Task, centred: bool, ellipsoid: Ellipsoid) -> Ellipsoid:
-        return ellipsoid if centred else dual.with_own_row_sum(task, ellipsoid)
+    def constrain(self, task: Task, features: Features, ellipsoid: Section) -> Section:
+        return ellipsoid if features.centred else dual.with_own_row_sum(task, ellipsoid)
 
-    def solve(
-        self,
-        objective: Float[Array, "n P"],
-        rows: Float[Array, "K n #P"],
-        margins: Float[Array, "K #P"],
-        multipliers: Float[Array, "K P"] | None,
-        shared: bool,
-    ) -> Answer:
+    def solve(self, problem: Whitened, multipliers: Array | None, shared: bool) -> Answer:
+        objective, rows, margins = problem
         assert multipliers is not None
         optimiser = optax.with_extra_args_support(self.optimiser)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ucljax.core.jsonable import plain
+from ucljax.jsonable import plain
 from ucljax.report.inference import LAWS, difference, fit, fitted_quantities
 from ucljax.report.intervals import CONFIDENCE, quantile_ranks
 from ucljax.report.labels import labels

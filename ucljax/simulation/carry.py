@@ -10,16 +10,18 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ucljax.agents.protocol import Agent
-from ucljax.core.loops import seed_kernel
+from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import USE_FLOAT64, checked, counter, is_traced, precision_of, real
 from ucljax.core.streams import stream_of, uniform
 from ucljax.mdp.model import MDP
 from ucljax.mdp.values import solve
 from ucljax.simulation import leaps, rollouts
 from ucljax.simulation.chains import cumulative, pick
-from ucljax.simulation.loop import Progress, Setup, play_until
+from ucljax.simulation.loop import play_until
 from ucljax.simulation.rollouts import GapEstimate, Rollout
 from ucljax.simulation.tally import empty_tally
+from ucljax.simulation.ticks import Progress, Setup
+from ucljax.simulation.world import World
 
 DEFAULT_EPSILONS = tuple(10 ** (k / 4) for k in range(-8, 5))
 
@@ -86,30 +88,14 @@ def start(
 
 
 @seed_kernel
-def _start(
-    key: PRNGKeyArray,
-    mdp: MDP,
-    agent: Agent[Any],
-    epsilons: Array,
-    leap: Any,
-    rollout: Rollout | None,
-) -> Carry:
+def _start(key: Array, mdp: MDP, agent: Agent, epsilons: Array, leap: Any, rollout: Any) -> Carry:
     task = mdp.task
     agent_key, world_key, start_key = jax.random.split(key, 3)
     solution = solve(mdp)
     scaled = epsilons / task.units.scale
     thresholds = jnp.append(scaled, precision_of(task.dtype).negligible * task.horizon)
-    setup = Setup(
-        mdp,
-        agent,
-        solution,
-        sums=cumulative(solution.dynamics.probabilities),
-        epsilons=epsilons,
-        thresholds=thresholds,
-        leap=None if leap is None else jnp.asarray(leap, task.dtype),
-        stream=stream_of(world_key),
-        rollout=rollout,
-    )
+    world = World(solution, cumulative(solution.dynamics.probabilities), stream_of(world_key))
+    leap = None if leap is None else jnp.asarray(leap, task.dtype)
     progress = Progress(
         agent_state=agent.prior(agent_key, task, scaled.min()),
         round=counter(),
@@ -124,7 +110,7 @@ def _start(
         unconverged=counter(),
         probes=rollouts.no_probes(thresholds) if rollout else None,
     )
-    return Carry(setup, progress)
+    return Carry(Setup(mdp, agent, world, epsilons, thresholds, leap, rollout), progress)
 
 
 def advance(carry: Carry, until: ArrayLike, max_sweeps: ArrayLike | None = None) -> Carry:
@@ -138,12 +124,10 @@ def advance(carry: Carry, until: ArrayLike, max_sweeps: ArrayLike | None = None)
 
 
 @seed_kernel
-def _advance(
-    setup: Setup, progress: Progress, until: Array, max_sweeps: ArrayLike | None
-) -> Progress:
+def _advance(setup: Setup, progress: Progress, until: Array, max_sweeps: Any) -> Progress:
     until = jnp.minimum(until, precision_of(setup.thresholds.dtype).max_rounds)
     if setup.rollout is None:
-        return play_until(setup, progress, until, max_sweeps)[0]
+        return play_until(setup, progress, until, max_sweeps).progress
     return rollouts.probe_until(setup, progress, until, max_sweeps)
 
 

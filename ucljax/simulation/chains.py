@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Integer
+from jaxtyping import Array, Bool, Float
 
-from ucljax.core.arrays import contract, stored, take, total
+from ucljax.core.arrays import Count, contract, stored, take, total
+from ucljax.core.loops import repeat
 from ucljax.core.streams import Stream, uniform
 
 _DRAWS_AT_ONCE = 16
@@ -16,7 +17,7 @@ class Path(NamedTuple):
     """A stretch of trajectory, reduced to its transition counts and its last state."""
 
     counts: Float[Array, "S S"]
-    end: Integer[Array, ""]
+    end: Count
 
 
 def cumulative(probabilities: Float[Array, "... K"]) -> Float[Array, "... K"]:
@@ -26,7 +27,7 @@ def cumulative(probabilities: Float[Array, "... K"]) -> Float[Array, "... K"]:
     return jnp.where(sums == sums[..., -1:], 1, sums / sums[..., -1:])
 
 
-def pick(sums: Float[Array, " K"], draw: Float[Array, ""]) -> Integer[Array, ""]:
+def pick(sums: Float[Array, " K"], draw: Float[Array, ""]) -> Count:
     """The outcome that a uniform draw selects from `cumulative` sums."""
     return jnp.sum(sums <= draw, dtype=jnp.int32)
 
@@ -51,11 +52,11 @@ def square(chain: Float[Array, "S S"]) -> Float[Array, "S S"]:
 
 def walk(
     stream: Stream,
-    position: Integer[Array, ""],
+    position: Count,
     sums: Float[Array, "S S"],
     path: Path,
-    at_least: Integer[Array, ""],
-    at_most: Integer[Array, ""],
+    at_least: Count,
+    at_most: Count,
     idle: Bool[Array, " S"],
 ) -> Path:
     """Extend `path` by `at_least` steps, then on through `idle` states up to `at_most` in all.
@@ -63,21 +64,17 @@ def walk(
     Step i uses the stream's draw at `position` + i, as a round-by-round run would.
     """
 
-    def unfinished(walker: tuple[Array, Path]) -> Array:
-        taken, path = walker
+    def unfinished(taken: Array, path: Path) -> Array:
         return (taken < at_least) | ((taken < at_most) & take(idle, path.end))
 
-    def stretch(walker: tuple[Array, Path]) -> tuple[Array, Path]:
-        before = walker[0]
-        draws = uniform(stream, position + before + jnp.arange(_DRAWS_AT_ONCE), sums.dtype)
+    def step(walker: tuple[Array, Path], draw: Array) -> tuple[tuple[Array, Path], None]:
+        (taken, (counts, state)), goes = walker, unfinished(*walker)
+        reached = pick(take(sums, state), draw)
+        counts = add_to_cell(counts, goes.astype(counts.dtype), state, reached)
+        return (taken + goes, Path(counts, jnp.where(goes, reached, state))), None
 
-        def step(walker: tuple[Array, Path]) -> tuple[Array, Path]:
-            taken, (counts, state) = walker
-            reached = pick(take(sums, state), take(draws, taken - before))
-            return taken + 1, Path(add_to_cell(counts, jnp.ones(()), state, reached), reached)
+    def stretch(taken: Array, path: Path) -> tuple[Array, Path]:
+        draws = uniform(stream, position + taken + jnp.arange(_DRAWS_AT_ONCE), sums.dtype)
+        return lax.scan(step, (taken, path), draws)[0]
 
-        return lax.while_loop(
-            lambda walker: unfinished(walker) & (walker[0] < before + _DRAWS_AT_ONCE), step, walker
-        )
-
-    return lax.while_loop(unfinished, stretch, (jnp.zeros_like(at_least), path))[1]
+    return repeat(unfinished, stretch, jnp.zeros_like(at_least), path)[1]

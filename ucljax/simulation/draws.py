@@ -9,13 +9,11 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from ucljax.core.arrays import smaller, take
-from ucljax.core.loops import when
+from ucljax.core.arrays import Scalar, smaller, take
+from ucljax.core.loops import repeat, when
 from ucljax.core.streams import Stream, substream, uniform
-
-Scalar = Float[Array, ""]
 
 _REJECTION_MEAN = 10  # Hörmann's constants hold from this mean on
 _SMALL_TAILS = np.array(
@@ -44,16 +42,18 @@ def log_mass_ratio(k: Scalar, mode: Scalar, n: Scalar, odds: Scalar) -> Scalar:
 
 
 def _by_inversion(draw: Scalar, n: Scalar, p: Scalar) -> Scalar:
-    def next_count(search: tuple[Scalar, Scalar, Scalar]) -> tuple[Scalar, Scalar, Scalar]:
-        k, rest, mass = search
+    def next_count(k: Scalar, rest: Scalar, mass: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         return k + 1, rest - mass, mass * (n - k) / (k + 1) * (p / (1 - p))
 
     # The bound on the mass ends a search that rounding has carried past the whole tail.
-    return lax.while_loop(
-        lambda search: (search[1] > search[2]) & (search[0] < n) & (search[2] > 1e-20),
-        next_count,
-        (jnp.zeros_like(n), draw, jnp.exp(n * jnp.log1p(-p))),
-    )[0]
+    def short(k: Scalar, rest: Scalar, mass: Scalar) -> Array:
+        return (rest > mass) & (k < n) & (mass > 1e-20)
+
+    return repeat(short, next_count, 0 * n, draw, jnp.exp(n * jnp.log1p(-p)), burst=12)[0]
+
+
+def _rejected(flag: Array, *_: Array) -> Array:
+    return flag
 
 
 def binomial(stream: Stream, n: Scalar, success: Scalar, failure: Scalar) -> Scalar:
@@ -72,8 +72,7 @@ def binomial(stream: Stream, n: Scalar, success: Scalar, failure: Scalar) -> Sca
     def transform(u: Scalar) -> Scalar:
         return whole + jnp.floor((2 * a / (0.5 - jnp.abs(u)) + b) * u + (n * p - whole + 0.5))
 
-    def attempt(search: tuple[Array, Scalar, Array]) -> tuple[Array, Scalar, Array]:
-        position = search[2]
+    def attempt(_: Array, last: Scalar, position: Array) -> tuple[Array, Scalar, Array]:
         first, second = uniform(stream, position + jnp.arange(2, dtype=position.dtype))
         edge = first / squeeze - 0.93
         u = jnp.where(first >= squeeze, second - 0.5, jnp.sign(edge) * 0.5 - edge)
@@ -88,8 +87,8 @@ def binomial(stream: Stream, n: Scalar, success: Scalar, failure: Scalar) -> Sca
     # Four draws in five end here, on one uniform and no logarithm.
     draw, large = uniform(stream, jnp.int32(0)), n * p >= _REJECTION_MEAN
     search = (large & (draw > 0.86 * squeeze), transform(draw / squeeze - 0.43), jnp.int32(0))
-    k = lax.while_loop(lambda search: search[0], attempt, search)[1]
-    k = when(~large, lambda _: _by_inversion(draw, n, p), k)
+    k = repeat(_rejected, attempt, *search, burst=2)[1]
+    k = when(~large, lambda _: _by_inversion(draw, jnp.where(large, 0, n), p), k)
     return jnp.where(success > failure, n - k, k)
 
 
@@ -97,15 +96,14 @@ def _gamma(stream: Stream, shape: Scalar) -> Scalar:
     """A gamma draw of shape at least 1 (Marsaglia and Tsang 2000)."""
     centre = shape - 1 / 3
 
-    def attempt(search: tuple[Array, Scalar, Array]) -> tuple[Array, Scalar, Array]:
-        position = search[2]
+    def attempt(_: Array, last: Scalar, position: Array) -> tuple[Array, Scalar, Array]:
         first, second = uniform(stream, position + jnp.arange(2, dtype=position.dtype))
         normal = math.sqrt(2) * lax.erf_inv(2 * first - 1)
         cube = (1 + normal / jnp.sqrt(9 * centre)) ** 3
         accepted = jnp.log(second) < normal**2 / 2 + centre * (1 - cube + jnp.log(cube))
         return ~accepted & (centre > 0), centre * cube, position + 2
 
-    return lax.while_loop(lambda search: search[0], attempt, (centre > 0, shape, jnp.int32(0)))[1]
+    return repeat(_rejected, attempt, centre > 0, shape, jnp.int32(0), burst=1)[1]
 
 
 def negative_binomial(stream: Stream, exits: Scalar, stay: Scalar, leave: Scalar) -> Scalar:

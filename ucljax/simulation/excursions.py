@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Integer
 
 from ucljax.core.arrays import larger, put, smaller, stored, take
+from ucljax.core.loops import each, when
 from ucljax.core.streams import Stream, substream
 from ucljax.simulation.chains import Path, add_to_cell, cell
 from ucljax.simulation.draws import binomial, negative_binomial
@@ -67,9 +68,8 @@ def reduce_chain(chain: Float[Array, "S S"], home: Integer[Array, ""]) -> Reduct
         return put(hitting, k, take(times, k) + onward), put(reachable, k, reached)
 
     hitting, reachable = lax.fori_loop(one, jnp.int32(states), restore, (0 * times, index == 0))
-    return Reduction(
-        home, chains, times[0], larger(jnp.where(reachable, hitting, 0).max(), times[0])
-    )
+    longest = larger(jnp.where(reachable, hitting, 0).max(), times[0])
+    return Reduction(home, chains, times[0], longest)
 
 
 def safe_length(reduction: Reduction, limit: Float[Array, ""]) -> Float[Array, ""]:
@@ -89,15 +89,18 @@ def round_trips(stream: Stream, reduction: Reduction, trips: Float[Array, ""]) -
         chain = take(reduction.chains, k)
         leave, own = _exits(chain, k).sum(), substream(stream, k)
 
-        def split(index: Array, counts: Array) -> Array:
-            i, j = lax.div(index, k), lax.rem(index, k)
-            through = cell(chain, i, k) * cell(chain, k, j)
-            direct = cell(chain, i, j) * leave
-            detours = binomial(substream(own, index), cell(counts, i, j), through, direct)
-            counts = add_to_cell(add_to_cell(counts, -detours, i, j), detours, i, k)
-            return add_to_cell(counts, detours, k, j)
+        def split(i: Array, counts: Array) -> Array:
+            def detours_to(j: Array) -> Array:
+                odds = cell(chain, i, k) * cell(chain, k, j), cell(chain, i, j) * leave
+                moves = jnp.where(j < k, cell(counts, i, j), 0)
+                lot = i * k + j
+                return when(moves > 0, lambda n: binomial(substream(own, lot), n, *odds), moves)
 
-        counts = lax.fori_loop(zero, k * k, split, counts)
+            detours = stored(each(detours_to, jnp.arange(states, dtype=jnp.int32)))
+            counts = put(counts, i, put(take(counts, i) - detours, k, detours.sum()))
+            return put(counts, k, take(counts, k) + detours)
+
+        counts = lax.fori_loop(zero, k, split, counts)
         entries = take(counts, k).sum()
         stays = negative_binomial(substream(own, k * k), entries, cell(chain, k, k), leave)
         return add_to_cell(counts, stays, k, k)

@@ -2,14 +2,14 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Integer
+from jaxtyping import Array, Bool, Float
 
-from ucljax.core.arrays import contract, smaller, take
-from ucljax.core.loops import when
+from ucljax.core.arrays import Count, Scalar, contract, smaller, take
+from ucljax.core.loops import seldom, when
 from ucljax.core.streams import Stream, substream
-from ucljax.simulation import excursions
 from ucljax.simulation.bisection import bisect
 from ucljax.simulation.chains import Path, square, walk
+from ucljax.simulation.excursions import reduce_chain, round_trips, safe_length
 
 # An epoch holds S³ numbers, and from here on its draws cost more than it could save.
 MAX_LEAP_STATES = 256
@@ -18,17 +18,13 @@ _STEPS_PER_DRAW = 6  # a binomial draw costs as much as this many steps of a wal
 _MIXED = 8  # round trips need an epoch of this many ways home, or its length varies too much
 
 
-def rounds_to_wait(
-    length: Integer[Array, ""], limit: Integer[Array, ""], states: int
-) -> Integer[Array, ""]:
+def rounds_to_wait(length: Count, limit: Count, states: int) -> Count:
     """Plain rounds to play after an epoch too short to have paid for itself."""
     worthwhile = max(8, states // 2)
     return jnp.where(length < jnp.minimum(worthwhile, limit), 4 * worthwhile, 0)
 
 
-def tapered(
-    leap: Float[Array, ""], limit: Integer[Array, ""], until: Integer[Array, ""]
-) -> Float[Array, ""]:
+def tapered(leap: Scalar, limit: Count, until: Count) -> Scalar:
     """η, shrunk with the `limit` rounds that are left before a probe at `until`.
 
     An epoch plays its policy past the point where the agent would have left it. A fork from
@@ -38,12 +34,8 @@ def tapered(
 
 
 def epoch_length(
-    chain: Float[Array, "S S"],
-    gains: Float[Array, " S"],
-    state: Integer[Array, ""],
-    leap: Float[Array, ""],
-    limit: Integer[Array, ""],
-) -> Integer[Array, ""]:
+    chain: Float[Array, "S S"], gains: Float[Array, " S"], state: Count, leap: Scalar, limit: Count
+) -> Count:
     """The largest power of two whose expected gain stays below `leap`, cut to `limit`."""
 
     def doubled(power: Array, gain: Array) -> Array:
@@ -63,14 +55,14 @@ def epoch_length(
 
 def draw_epoch(
     stream: Stream,
-    position: Integer[Array, ""],
+    position: Count,
     chain: Float[Array, "S S"],
     sums: Float[Array, "S S"],
-    state: Integer[Array, ""],
-    length: Integer[Array, ""],
-    limit: Integer[Array, ""],
+    state: Count,
+    length: Count,
+    limit: Count,
     idle: Bool[Array, " S"],
-    patience: Integer[Array, ""],
+    patience: Count,
 ) -> Path:
     """The chain's path from `state` for about `length` steps, and never more than `limit`.
 
@@ -82,25 +74,21 @@ def draw_epoch(
     own = substream(stream, -1 - position)
 
     def by_round_trips(path: Path) -> Path:
-        reduction = excursions.reduce_chain(chain, state)
-        target = smaller(steps, excursions.safe_length(reduction, room))
+        reduction = reduce_chain(chain, state)
+        target = smaller(steps, safe_length(reduction, room))
         trips = jnp.floor(target / reduction.return_time)
         suits = (target >= steps / 8) & (target >= _MIXED * reduction.hitting_time)
-        drawn = when(
-            suits, lambda _: excursions.round_trips(substream(own, 0), reduction, trips), path
-        )
+        drawn = when(suits, lambda _: round_trips(substream(own, 0), reduction, trips), path)
         return drawn._replace(counts=jnp.where(drawn.counts.sum() <= room, drawn.counts, 0))
 
     path = Path(jnp.zeros_like(chain), state)
-    path = when(steps > _STEPS_PER_DRAW * (states**3 / 3 + 3 * states), by_round_trips, path)
+    far = steps > _STEPS_PER_DRAW * (states**3 / 3 + 3 * states)
+    path = seldom(far, by_round_trips, path, crowd=1)
 
     doublings = (63 - lax.clz(length)).astype(jnp.int32)
     too_far = steps > _STEPS_PER_DRAW * states**3 * (1 + doublings)
-    path = when(
-        too_far & (path.counts.sum() == 0),
-        lambda _: bisect(substream(own, 1), chain, state, doublings),
-        path,
-    )
+    needed = too_far & (path.counts.sum() == 0)
+    path = seldom(needed, lambda _: bisect(substream(own, 1), chain, state, doublings), path)
 
     taken = path.counts.sum().astype(length.dtype)
     at_least = jnp.where(taken == 0, length, 0)

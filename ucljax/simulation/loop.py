@@ -1,141 +1,80 @@
-"""The simulator's loop: plan, play a round or an epoch, learn."""
+"""The loop of ticks. Only its scheduling differs between the two forms."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Integer
+from jaxtyping import Array, ArrayLike
 
-from ucljax.agents.protocol import Agent, Transitions
-from ucljax.core.arrays import count_up, take
-from ucljax.core.loops import when
+from ucljax.confidence import inheritance
+from ucljax.confidence.levels import Levels
+from ucljax.core.forms import in_lockstep
+from ucljax.core.loops import in_turns, repeat, share, when
 from ucljax.core.precision import counter
-from ucljax.core.streams import Stream, uniform
-from ucljax.mdp.model import MDP
-from ucljax.mdp.values import Solution, follow, policy_gaps
-from ucljax.simulation import leaps
-from ucljax.simulation.chains import cell, pick
-from ucljax.simulation.tally import Probes, Tally, record
+from ucljax.simulation.ticks import Clock, Progress, Setup, epoch, tick
 
-
-class Setup(NamedTuple):
-    """The part of a run that never changes."""
-
-    mdp: MDP
-    agent: Agent[Any]
-    solution: Solution
-    sums: Float[Array, "S A K"]  # cumulative transition probabilities
-    epsilons: Float[Array, " E"]  # in the user's units
-    thresholds: Float[Array, " E+1"]  # each ε in the agent's units, then the size of rounding
-    leap: Float[Array, ""] | None  # None: round by round
-    stream: Stream
-    rollout: Any  # a `Rollout`, or None for the policy gap
-
-
-class Progress(NamedTuple):
-    """The part of a run that moves. Its size does not grow with the rounds."""
-
-    agent_state: Any
-    round: Integer[Array, ""]  # rounds played
-    next_epoch: Integer[Array, ""]  # when leaping, rounds before this one are played singly
-    state: Integer[Array, ""]
-    policy: Integer[Array, " S"]  # the last one played
-    gaps: Float[Array, " S"]  # of that policy
-    tally: Tally
-    covered: Bool[Array, ""]
-    plans: Integer[Array, ""]
-    sweeps: Integer[Array, ""]
-    unconverged: Integer[Array, ""]
-    probes: Probes | None
-
-
-def _absorb(setup: Setup, progress: Progress, seen: Transitions, reached: Array) -> Progress:
-    visits = seen.counts.sum(axis=1)
-    return progress._replace(
-        agent_state=setup.agent.observe(progress.agent_state, setup.mdp.task, seen)[0],
-        round=progress.round + visits.sum(),
-        state=reached,
-        tally=record(progress.tally, setup.thresholds, progress.gaps[seen.states], visits),
-    )
-
-
-def _play_round(setup: Setup, progress: Progress) -> Progress:
-    action = take(progress.policy, progress.state)
-    draw = uniform(setup.stream, progress.round, setup.sums.dtype)
-    reached = pick(take(take(setup.sums, progress.state), action), draw)
-    if (successors := setup.solution.dynamics.successors) is not None:
-        reached = cell(successors, progress.state, action, reached)
-    return _absorb(setup, progress, Transitions.single(progress.state, action, reached), reached)
-
-
-def _play_epoch(setup: Setup, leap: Array, until: Array, progress: Progress) -> Progress:
-    task, policy, state = setup.mdp.task, progress.policy, progress.state
-    states = jnp.arange(task.states, dtype=jnp.int32)
-    gains = lax.map(
-        lambda pair: setup.agent.gain(progress.agent_state, task, *pair), (states, policy)
-    )
-    chain, limit = follow(setup.solution.dynamics.probabilities, policy), until - progress.round
-    if setup.rollout is not None:
-        leap = leaps.tapered(leap, limit, until)
-    length = leaps.epoch_length(chain, gains, state, leap, limit)
-    path = leaps.draw_epoch(
-        setup.stream,
-        progress.round,
-        chain,
-        follow(setup.sums, policy),
-        state,
-        length=length,
-        limit=limit,
-        idle=gains == 0,
-        patience=jnp.round(10 * task.horizon).astype(limit.dtype),
-    )
-    seen = Transitions(
-        states, policy, jnp.broadcast_to(states, chain.shape), path.counts.astype(int)
-    )
-    progress = _absorb(setup, progress, seen, path.end)
-    return progress._replace(
-        next_epoch=progress.round + leaps.rounds_to_wait(length, limit, task.states)
-    )
+CROWD, TURN = 4, 32  # in lockstep: the seeds that share a lane, and the ticks in a turn
+_SHALLOW = 16  # levels: seeds run on these alone for as long as they can
 
 
 def play_until(
     setup: Setup, progress: Progress, until: Array, max_ticks: ArrayLike | None = None
-) -> tuple[Progress, Integer[Array, ""]]:
-    """Play until `until` rounds are done, or for `max_ticks`. Also gives the ticks taken.
+) -> Clock:
+    """Play until `until` rounds are done, or for `max_ticks`."""
+    clock = Clock(progress, until, counter(), jnp.array(False), jnp.array(False))
 
-    A tick makes at most one sweep, so that in a batch no seed waits for another's plan.
-    """
-    agent, task = setup.agent, setup.mdp.task
+    def going(clock: Clock) -> Array:
+        return (clock.progress.round < until) & (max_ticks is None or clock.ticks < max_ticks)
 
-    def sweep(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        progress = state[0]
-        agent_state, status = agent.plan_step(progress.agent_state, task)
-        return progress._replace(
-            agent_state=agent_state,
-            sweeps=count_up(progress.sweeps, 1),
-            plans=progress.plans + status.done,
-            unconverged=count_up(progress.unconverged, status.done & ~status.converged),
-        ), status.done
+    def on_lowest(depth: int, going: Callable[[Clock], Array], clock: Clock) -> Clock:
+        whole = _levels(clock)
+        clock = _take_turns(setup, going, _with(clock, inheritance.deferring(whole, depth)))
+        return _with(clock, inheritance.rejoined(_levels(clock), whole))
 
-    def play(progress: Progress) -> Progress:
-        policy = agent.policy(progress.agent_state, task).astype(jnp.int32)
-        changed = jnp.any(policy != progress.policy)
-        gaps = when(changed, lambda _: policy_gaps(setup.solution, policy), progress.gaps)
-        progress = progress._replace(policy=policy, gaps=gaps)
+    if not in_lockstep():
+        return lax.while_loop(going, lambda clock: epoch(setup, tick(setup, clock)), clock)
+    if setup.agent.deferrable(setup.mdp.task) is None:
+        return _take_turns(setup, going, clock)
+    if setup.leap is None and _levels(clock).size > _SHALLOW:
+        clock = on_lowest(_SHALLOW, lambda c: going(c) & (_levels(c).active + 1 < _SHALLOW), clock)
+    return on_lowest(_levels(clock).size, going, clock)
+
+
+def _take_turns(setup: Setup, going: Callable[[Clock], Array], clock: Clock) -> Clock:
+    """Ticks of equal work. Rare work waits for the end of a turn, and so does its seed."""
+    schedule = setup.agent.deferrable(setup.mdp.task)
+
+    def catch_up(clock: Clock, rare: bool) -> Clock:
+        if schedule is None:
+            return clock
+        levels, behind = inheritance.catch_up(_levels(clock), schedule, rare)
+        return _with(clock, levels)._replace(behind=behind)
+
+    def even_tick(ticks: Array, clock: Clock) -> tuple[Array, Clock]:
+        clock = catch_up(clock, rare=False)
+        free = going(clock) & ~clock.epoch_due & ~clock.behind
+        return ticks + 1, when(free, partial(tick, setup, free=free), clock)
+
+    def rounds_left(clock: Clock) -> Array:
+        return jnp.where(going(clock) | clock.behind, clock.until - clock.progress.round + 1, 0)
+
+    def few_await_an_epoch(ticks: Array, clock: Clock) -> Array:
+        return (ticks < TURN) & (2 * share(clock.epoch_due) < share(rounds_left(clock) > 0))
+
+    def turn(clock: Clock) -> Clock:
         if setup.leap is None:
-            return _play_round(setup, progress)
-        leaping = progress.round >= progress.next_epoch
-        progress = when(~leaping, partial(_play_round, setup), progress)
-        return when(leaping, partial(_play_epoch, setup, setup.leap, until), progress)
+            clock = lax.fori_loop(0, TURN, lambda *state: even_tick(*state)[1], clock)
+        else:
+            clock = epoch(setup, repeat(few_await_an_epoch, even_tick, 0, clock)[1])
+        return catch_up(clock, rare=True)
 
-    def tick(ticking: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        progress, ticks = ticking
-        due = agent.needs_plan(progress.agent_state)
-        progress, planned = when(due, sweep, (progress, jnp.array(True)))
-        return when(planned, play, progress), ticks + 1
+    return in_turns(rounds_left, turn, clock, CROWD)
 
-    def unfinished(ticking: tuple[Progress, Array]) -> Array:
-        return (ticking[0].round < until) & (max_ticks is None or ticking[1] < max_ticks)
 
-    return lax.while_loop(unfinished, tick, (progress, counter()))
+def _levels(clock: Clock) -> Levels:
+    return clock.progress.agent_state.levels
+
+
+def _with(clock: Clock, levels: Levels) -> Clock:
+    return clock.moved(agent_state=clock.progress.agent_state._replace(levels=levels))

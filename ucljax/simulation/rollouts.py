@@ -2,22 +2,22 @@
 
 import dataclasses
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Integer
+from jaxtyping import Array, Float, Integer
 
-from ucljax.core.arrays import count_up, take
-from ucljax.core.loops import when
+from ucljax.core.arrays import count_up
+from ucljax.core.loops import seldom
 from ucljax.core.precision import checked, counter, positive, precision_of
 from ucljax.core.streams import Stream, substream, uniform
 from ucljax.simulation.ladder import rungs
-from ucljax.simulation.loop import Progress, Setup, play_until
-from ucljax.simulation.tally import Probes, empty_tally, record
+from ucljax.simulation.loop import play_until
+from ucljax.simulation.tally import Loss, Probes, empty_tally, record
+from ucljax.simulation.ticks import Progress, Setup
 
 MAX_PROBES = 1000
 _STANDARD_ERRORS = 2  # a gap this close to ε is undecided
@@ -59,9 +59,7 @@ def no_probes(thresholds: Float[Array, " E+1"]) -> Probes:
     return Probes(counter(), empty_tally(thresholds), counts, counts, zeros, zeros)
 
 
-def _with_probe(
-    probes: Probes, thresholds: Float[Array, " E+1"], estimate: GapEstimate, size: Array
-) -> Probes:
+def _with_probe(probes: Probes, thresholds: Array, estimate: GapEstimate, size: Array) -> Probes:
     """The totals after a probe that stands for `size` rounds."""
     gap, error = estimate
     low, high = (
@@ -70,14 +68,9 @@ def _with_probe(
     # With one probe to a stratum, its variance is judged from the step between neighbours.
     outcome, rounds = jnp.append(gap > thresholds[:-1], gap), size.astype(gap.dtype)
     variance = rounds * (rounds - 1) * (outcome - probes.last) ** 2 / 2
-    return Probes(
-        probes.covered + size,
-        record(probes.tally, thresholds, gap[None], size[None]),
-        probes.low + low,
-        probes.high + high,
-        outcome,
-        probes.variance + variance,
-    )
+    tally = record(probes.tally, thresholds, gap[None], size[None])
+    bounds = probes.low + low, probes.high + high
+    return Probes(probes.rounds + size, tally, *bounds, outcome, probes.variance + variance)
 
 
 def _fork_length(setup: Setup, rollout: Rollout) -> Integer[Array, ""]:
@@ -93,24 +86,21 @@ def fork(
     With G_k the policy gap of round k, the loss is G_0(s_0) + Σ γ^k·(G_k − G_(k−1))(s_k) on
     average. That is the discounted sum of action gaps without the noise of an unchanged policy.
     """
-    task = setup.mdp.task
-    length, zero = _fork_length(setup, rollout), jnp.zeros((), task.dtype)
-    origin = progress._replace(probes=None, unconverged=counter())
+    nothing = Loss(*jnp.array([0, 1], setup.mdp.task.dtype))
+    # No policy has been played yet, as far as the loss is concerned.
+    blank: Any = {
+        "policy": jnp.full_like(progress.policy, -1),
+        "gaps": jnp.zeros_like(progress.gaps),
+    }
+    origin = progress._replace(**blank, unconverged=counter(), probes=None, loss=nothing)
 
     def loss(index: Array) -> tuple[Array, Array]:
-        world = setup._replace(leap=None, stream=substream(stream, index))
+        world = setup.world._replace(stream=substream(stream, index))
         own = setup.agent.fork(origin.agent_state, substream(stream, -1 - index))
-
-        def step(k: Array, state: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
-            before, weight, loss = state
-            expected = jnp.where(k > 0, take(before.gaps, before.state), 0)
-            after, _ = play_until(world, before, before.round + 1)
-            change = take(after.gaps, before.state) - expected
-            return after, weight * task.gamma, loss + weight * change
-
-        begin = origin._replace(agent_state=own), zero + 1, zero
-        end, _, total = lax.fori_loop(0, length, step, begin)
-        return total, end.unconverged
+        alone, first = setup._replace(leap=None, world=world), origin._replace(agent_state=own)
+        end = play_until(alone, first, origin.round + _fork_length(setup, rollout)).progress
+        assert end.loss is not None
+        return end.loss.total, end.unconverged
 
     losses, unconverged = lax.map(loss, jnp.arange(rollout.forks))
     # Measured from the first, forks that agree give their value back without rounding.
@@ -120,17 +110,11 @@ def fork(
     return GapEstimate(losses[0] + mean, error), unconverged.sum()
 
 
-def _stratum_ends(probes: int, dtype: DTypeLike) -> Integer[np.ndarray, " N"]:
-    return np.array(rungs(precision_of(dtype).max_rounds, probes))
-
-
-def probe_until(
-    setup: Setup, progress: Progress, until: Array, max_sweeps: ArrayLike | None
-) -> Progress:
+def probe_until(setup: Setup, progress: Progress, until: Array, max_sweeps: Any) -> Progress:
     """`play_until`, with a probe at one random round of each stratum, which it stands for."""
     rollout, dtype = setup.rollout, setup.thresholds.dtype
-    ends = jnp.asarray(_stratum_ends(rollout.probes, dtype), until.dtype)
-    streams = substream(substream(setup.stream, _OWN_STREAM), _OWN_STREAM)
+    ends = jnp.asarray(np.array(rungs(precision_of(dtype).max_rounds, rollout.probes)), until.dtype)
+    streams = substream(substream(setup.world.stream, _OWN_STREAM), _OWN_STREAM)
 
     def going(state: tuple[Progress, Array]) -> Array:
         progress, ticks = state
@@ -140,12 +124,12 @@ def probe_until(
         progress, ticks = state
         probes = progress.probes
         assert probes is not None
-        end = jnp.minimum(jnp.where(ends > probes.covered, ends, until).min(), until)
-        size, own = end - probes.covered, substream(streams, probes.covered)
+        end = jnp.minimum(jnp.where(ends > probes.rounds, ends, until).min(), until)
+        size, own = end - probes.rounds, substream(streams, probes.rounds)
         offset = (uniform(own, 0, dtype) * size.astype(dtype)).astype(size.dtype)
-        at = jnp.where(size > 0, probes.covered + jnp.minimum(offset, size - 1), until)
+        at = jnp.where(size > 0, probes.rounds + jnp.minimum(offset, size - 1), until)
         left = None if max_sweeps is None else max_sweeps - ticks
-        progress, spent = play_until(setup, progress, at, left)
+        progress, _, spent, *_ = play_until(setup, progress, at, left)
 
         def probe(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
             progress, ticks = state
@@ -155,6 +139,6 @@ def probe_until(
                 unconverged=count_up(progress.unconverged, unconverged),
             ), ticks + rollout.forks * _fork_length(setup, rollout)
 
-        return when((size > 0) & (progress.round >= at), probe, (progress, ticks + spent))
+        return seldom((size > 0) & (progress.round >= at), probe, (progress, ticks + spent))
 
     return lax.while_loop(going, stratum, (progress, counter()))[0]

@@ -11,13 +11,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.agents.protocol import Agent
 from ucljax.core.arrays import put, take
-from ucljax.core.loops import seed_kernel
+from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import checked, is_traced
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import Carry, advance, check_rounds, start
 from ucljax.simulation.ladder import checkpoints
-from ucljax.simulation.loop import Progress
 from ucljax.simulation.rollouts import Rollout
+from ucljax.simulation.ticks import Progress
 
 
 class Run(NamedTuple):
@@ -62,7 +62,8 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
         progress = progress._replace(covered=progress.covered & inside)
     probes, usage = progress.probes, agent.usage(progress.agent_state)
     chosen = tally if probes is None else probes.tally
-    checksum = tally.regret + chosen.regret + setup.solution.value.sum() + setup.thresholds.sum()
+    solution = setup.world.solution
+    checksum = tally.regret + chosen.regret + solution.value.sum() + setup.thresholds.sum()
     sound = agent.sound(progress.agent_state, task) & jnp.isfinite(checksum + leap)
 
     def counted(counts: Array) -> Array:
@@ -85,7 +86,7 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
         sweeps=progress.sweeps,
         unconverged_plans=progress.unconverged,
         epsilons=setup.epsilons,
-        smallest_gap=task.units.scale * setup.solution.smallest_gap,
+        smallest_gap=task.units.scale * solution.smallest_gap,
         leap=leap,
         empty_sets=usage.empty_sets,
     )
@@ -133,9 +134,7 @@ def simulate(
 @jax.jit
 def _whole_run(carry: Carry, ladder: Integer[Array, " C"]) -> Run:
     run = climb(carry, ladder, len(ladder), None)[1]
-    return run._replace(
-        epsilons=run.epsilons[0], smallest_gap=run.smallest_gap[0], leap=run.leap[0]
-    )
+    return run._replace(**{k: getattr(run, k)[0] for k in ("epsilons", "smallest_gap", "leap")})
 
 
 @seed_kernel

@@ -14,18 +14,29 @@ class Tally(NamedTuple):
 
     counts: Integer[Array, " E"]
     regret: Float[Array, ""]
-    regret_error: Float[Array, ""]  # Kahan's compensation, which float32 needs
+    compensation: Float[Array, ""]  # Kahan's, which float32 needs
 
 
 class Probes(NamedTuple):
     """Totals of the rollout gap, in which each probed round stands for its whole stratum."""
 
-    covered: Integer[Array, ""]  # the rounds that probes stand for
+    rounds: Integer[Array, ""]  # that the probes so far stand for
     tally: Tally
     low: Integer[Array, " E+1"]  # the counts if no undecided probe is a mistake
     high: Integer[Array, " E+1"]  # and if each is
     last: Float[Array, " E+1"]  # whether the last probe was a mistake at each ε, then its gap
     variance: Float[Array, " E+1"]  # of the counts, then of the regret
+
+
+class Loss(NamedTuple):
+    """A discounted sum over the rounds of a fork."""
+
+    total: Float[Array, ""]
+    weight: Float[Array, ""]
+
+    def after(self, term: Float[Array, ""], gamma: Float[Array, ""]) -> "Loss":
+        """The sum with one more round's term."""
+        return Loss(self.total + self.weight * term, self.weight * gamma)
 
 
 def empty_tally(thresholds: Float[Array, " E"]) -> Tally:
@@ -34,14 +45,9 @@ def empty_tally(thresholds: Float[Array, " E"]) -> Tally:
     return Tally(counter(len(thresholds)), zero, zero)
 
 
-def record(
-    tally: Tally,
-    thresholds: Float[Array, " E"],
-    gaps: Float[Array, " M"],
-    visits: Integer[Array, " M"],
-) -> Tally:
+def record(tally: Tally, thresholds: Array, gaps: Float[Array, " M"], visits: Array) -> Tally:
     """Add `visits[i]` rounds with gap `gaps[i]`, for each i."""
     counts = total(jnp.where(gaps[:, None] > thresholds[None], visits[:, None], 0))
-    addition = total(gaps * visits.astype(gaps.dtype)) - tally.regret_error
+    addition = total(gaps * visits.astype(gaps.dtype)) - tally.compensation
     regret = tally.regret + addition
     return Tally(tally.counts + counts, regret, (regret - tally.regret) - addition)

@@ -7,7 +7,7 @@ from typing import Any
 
 import xarray as xr
 
-from ucljax.core.names import tidy_keys
+from ucljax.names import tidy_keys
 from ucljax.sweeps import dataset, layout
 from ucljax.sweeps.progress import run_with_progress
 from ucljax.sweeps.runner import open_job

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Integer, PRNGKeyArray
 
 from ucljax.agents.protocol import Agent
-from ucljax.mdp.batching import stack
+from ucljax.envs.batching import stack
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import DEFAULT_EPSILONS, check_rounds, checked_leap
 from ucljax.simulation.rollouts import Rollout

@@ -15,9 +15,9 @@ from ucljax.agents.protocol import Agent
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import Carry, start
 from ucljax.simulation.ladder import checkpoints, is_rung
-from ucljax.simulation.loop import Progress
 from ucljax.simulation.rollouts import Rollout
 from ucljax.simulation.run import Run, climb
+from ucljax.simulation.ticks import Progress
 from ucljax.sweeps.cells import Cell, seed_keys
 
 Arrays = dict[str, np.ndarray]
@@ -102,7 +102,7 @@ def _named_leaves(progress: Progress) -> dict[str, Array]:
 
 
 def _pack(carry: Carry, seeds: int) -> Arrays:
-    arrays = _named_leaves(carry.progress) | {"model": carry.setup.solution.value.sum(axis=1)}
+    arrays = _named_leaves(carry.progress) | {"model": carry.setup.world.solution.value.sum(axis=1)}
     # A plan's memo only saves time, and a fresh one gives the same results.
     kept = (name for name in arrays if ".plan.memo." not in name)
     return {name: np.array(_raw(arrays[name]))[:seeds] for name in kept}

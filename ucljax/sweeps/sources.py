@@ -16,14 +16,13 @@ from jaxtyping import PRNGKeyArray
 from ucljax import envs
 from ucljax.agents.mbie import mbie_eb
 from ucljax.agents.psrl import psrl
-from ucljax.agents.uclk import uclk
+from ucljax.agents.uclk import uclk, ucrl_vtr
 from ucljax.agents.uclk_plus import uclk_plus
 from ucljax.agents.upac import upac_uclk
-from ucljax.agents.vtr import ucrl_vtr
-from ucljax.core.names import nearest
 from ucljax.envs.files import from_arrays, read_arrays
 from ucljax.envs.gym import read_table
 from ucljax.mdp.model import MDP
+from ucljax.names import nearest
 from ucljax.sweeps.fingerprints import fingerprint
 
 # Rewards of the random families lie in [0, 1]. The fixed ones take no key.

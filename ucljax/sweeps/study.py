@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ucljax.core.names import tidy_keys
+from ucljax.names import tidy_keys
 from ucljax.sweeps.variables import ALL_VARIABLES
 
 MAX_CELLS = 10_000

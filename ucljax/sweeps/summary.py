@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ucljax.core.jsonable import plain
+from ucljax.jsonable import plain
 from ucljax.simulation.ladder import checkpoints
 from ucljax.sweeps import layout
 from ucljax.sweeps.cells import Cell

@@ -1,0 +1,158 @@
+"""The stack of confidence sets, and the assignment of a sample to a level.
+
+Index i is level l = i + 1.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer
+
+from ucljax.confidence.ellipsoid import Ellipsoid
+from ucljax.core.arrays import contract, smaller, take
+from ucljax.core.forms import in_lockstep
+from ucljax.core.precision import counter
+
+_SMALL_FACTOR = 256  # entries: reading the inactive levels too costs less than waiting for each
+
+
+class Schedule(NamedTuple):
+    """How the levels are built. Its functions take the level l, counted from 1, as a float."""
+
+    ridge: Float[Array, ""]  # λ
+    threshold: Float[Array, ""]  # √d·H: level l takes widths of at least 2^(−l) times this
+    radius: Callable[[Array, Array], Array]  # (l, log det(Σ^l/λ)) → β_l
+    discount: Callable[[Array], Array]  # l → the share of level l's weight that l+1 inherits
+
+
+class Sample(NamedTuple):
+    """Observations that share a regressor: their mean target, total weight and number."""
+
+    regressor: Float[Array, "*M n"]
+    target: Float[Array, " *M"]
+    weight: Float[Array, " *M"]  # 0: it teaches nothing
+    block: Integer[Array, " *M"]
+    visits: Integer[ArrayLike, " *M"] = 1
+
+
+class Levels(NamedTuple):
+    """A stack of `Ellipsoid`s. The active ones and the next are kept up to date."""
+
+    estimate: Float[Array, "L n B"]
+    factor: Float[Array, "L n n B"]
+    radius: Float[Array, " L"]
+    log_det: Float[Array, " L"]  # log det(Σ/λ), summed over blocks
+    active: Integer[Array, ""]
+    samples: Integer[Array, " L+2"]  # by assigned level: 0 for none, and L+1 for past the stack
+    backlog: Any = None  # see `inheritance.deferring`
+
+    @property
+    def size(self) -> int:
+        """L."""
+        return len(self.radius)
+
+    def ellipsoid(self, index: ArrayLike, block: ArrayLike | None = None) -> Ellipsoid:
+        """The set of one level, or a single block of it."""
+        return _block(Ellipsoid(*(take(part, index) for part in self[:3])), block)
+
+
+def _block(whole: Ellipsoid, block: ArrayLike | None) -> Ellipsoid:
+    if block is None or whole.estimate.shape[-1] == 1:
+        return whole
+    estimate, factor = (take(part, block, part.ndim - 1)[..., None] for part in whole[:2])
+    return Ellipsoid(estimate, factor, whole.radius)
+
+
+def prior_levels(schedule: Schedule, size: int, features: int, blocks: int = 1) -> Levels:
+    """A stack of `size` levels that has seen nothing, with one level active."""
+    dtype = schedule.ridge.dtype
+    factor = jnp.eye(features, dtype=dtype)[:, :, None] / jnp.sqrt(schedule.ridge)
+    log_det = jnp.zeros(size, dtype)
+    return Levels(
+        estimate=jnp.zeros((size, features, blocks), dtype),
+        factor=jnp.broadcast_to(factor, (size, features, features, blocks)),
+        radius=jax.vmap(schedule.radius)(jnp.arange(1, size + 1, dtype=dtype), log_det),
+        log_det=log_det,
+        active=jnp.int32(1),
+        samples=counter(size + 2),
+    )
+
+
+def least_over(
+    levels: Levels,
+    measure: Callable[[Array, Ellipsoid], Array],
+    ceiling: Array,
+    first: ArrayLike = 0,
+    block: ArrayLike | None = None,
+    enough: Callable[[Array], Array] | None = None,
+) -> Array:
+    """The least of `ceiling` and of `measure(index, set)` over the active levels from `first` up.
+
+    They are taken in order until the result is `enough` or, if small and in lockstep, all at once.
+    """
+    first = jnp.asarray(first, jnp.int32)
+    if levels.size == 1:
+        return smaller(ceiling, measure(first, levels.ellipsoid(0, block)))
+    stack = Ellipsoid(*levels[:3])
+    if in_lockstep() and (stack := _block(stack, block)).factor[0].size <= _SMALL_FACTOR:
+
+        def masked(index: Array, ellipsoid: Ellipsoid) -> Array:
+            counts = (first <= index) & (index < levels.active)
+            return jnp.where(counts, measure(index, ellipsoid), ceiling)
+
+        indices = jnp.arange(levels.size, dtype=jnp.int32)
+        measures = jax.vmap(masked)(indices, stack)
+        return smaller(ceiling, measures.min(axis=0))
+
+    def going(search: tuple[Array, Array]) -> Array:
+        return (search[0] < levels.active) & (enough is None or ~enough(search[1]))
+
+    def step(search: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, best = search
+        return index + 1, smaller(best, measure(index, levels.ellipsoid(index, block)))
+
+    return lax.while_loop(going, step, (first, ceiling))[1]
+
+
+def assign_level(levels: Levels, schedule: Schedule, sample: Sample) -> Integer[Array, ""]:
+    """l_t: the least active level l at which x has a width of at least 2^(−l)·√d·H.
+
+    It is the next level if there is none, and 0 for a sample that teaches nothing.
+    """
+    x, beyond = sample.regressor, levels.active + 1
+    if levels.size == 1:
+        return jnp.asarray(sample.weight != 0, jnp.int32)
+    quarters = jnp.asarray(0.25 ** np.arange(1, levels.size + 1), x.dtype)
+
+    def level_if_wide(index: Array, ellipsoid: Ellipsoid) -> Array:
+        narrow = ellipsoid.squared_width(x) < schedule.threshold**2 * take(quarters, index)
+        return jnp.where(narrow, beyond, index + 1)
+
+    # No level is wider than the prior, which rules out the lowest ones for free.
+    ratio = 0.99 * schedule.threshold**2 * schedule.ridge / contract(x, x)
+    too_low = (31 - lax.clz(smaller(ratio, 2**30).astype(jnp.int32) | 1)) >> 1  # ⌊log₄⌋
+    first = jnp.where(sample.weight != 0, too_low, levels.size)
+    level = least_over(levels, level_if_wide, beyond, first, sample.block, lambda at: at < beyond)
+    return jnp.where(sample.weight != 0, level, 0)
+
+
+def covariances(levels: Levels) -> Float[Array, "L B n n"]:
+    """Σ of every level and block, for inspection. Levels past the next one hold the prior."""
+    root = jnp.linalg.inv(jnp.moveaxis(levels.factor, -1, 1))
+    return jnp.einsum("lbki,lbkj->lbij", root, root, precision=lax.Precision.HIGHEST)
+
+
+def contains(levels: Levels, z: Float[Array, "n B"]) -> Bool[Array, ""]:
+    """Whether z lies in every active set."""
+    # The prior's boundary can pass through z exactly, so allow for rounding.
+    slack = 16 * jnp.finfo(z.dtype).eps
+
+    def inside(index: Array, ellipsoid: Ellipsoid) -> Array:
+        distance = jnp.sqrt(ellipsoid.squared_distance(z).sum())
+        return distance <= ellipsoid.radius * (1 + slack) + slack
+
+    return least_over(levels, inside, jnp.array(True))
