@@ -16,13 +16,25 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import accuracy, agents, interfaces, leaping, models, reports, rounds, sweeps
+from benchmarks import (
+    accuracy,
+    agents,
+    gpu,
+    h100,
+    interfaces,
+    leaping,
+    models,
+    release,
+    reports,
+    rounds,
+    sweeps,
+)
 from benchmarks.common import CORES
 
 SPEED = [
     rounds.targets,
     rounds.other_sizes,
-    rounds.wide,
+    gpu.peers,
     rounds.linearity,
     rounds.arithmetic,
     interfaces.ways_in,
@@ -40,6 +52,7 @@ SPEED = [
     reports.report,
 ]
 ACCURACY = [accuracy.leap_bias, accuracy.planner_effects, accuracy.gaps]
+OTHERS = [release.release, gpu.kernels, h100.h100, h100.h100_others]
 AGREEMENT_TESTS = "agree or enumeration or true_maximum"
 
 
@@ -65,9 +78,13 @@ def shown(value):
 
 
 def main(arguments=None):
-    parts = {part.__name__: part for part in SPEED + ACCURACY}
+    parts = {part.__name__: part for part in SPEED + ACCURACY + OTHERS}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all of speed by default")
+    parser.add_argument(
+        "parts",
+        nargs="*",
+        help=f"of {', '.join(parts)}; by default all but the last {len(ACCURACY + OTHERS)}",
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--check", action="store_true", help="first run the agreement tests there")
@@ -87,7 +104,16 @@ def main(arguments=None):
         parser.exit(2, "JAX finds no GPU, so nothing was run. It needs a CUDA build of JAX.\n")
     jax.config.update("jax_enable_x64", True)
     if options.check:
-        tests = [sys.executable, "-m", "pytest", "-n0", "-m", "", "-k", AGREEMENT_TESTS]
+        tests = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "--dist=load",
+            "-m",
+            "not h100",
+            "-k",
+            AGREEMENT_TESTS,
+        ]
         subprocess.run(tests, check=True, cwd=Path(__file__).parents[1])
 
     console, results = Console(width=250, markup=False, highlight=False), {}

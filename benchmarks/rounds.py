@@ -6,9 +6,13 @@ import jax
 import numpy as np
 
 import ucljax
-from benchmarks.common import CORES, SIZES, loop_rate, product, rates, ratios, timed
+from benchmarks.common import SIZES, loop_rate, product, rates, ratios, timed
 
 OPTIONS = (*SIZES, "gamma", "radius_scale", "seeds", "rounds")
+TARGETS = [
+    *((8, 4, d, 0.9, 0.1, 256, 10_000) for d in (4, 8, 16)),
+    (32, 8, 32, 0.9, 0.1, 16, 10_000),
+]
 
 
 def side_by_side(repeats, cases):
@@ -29,8 +33,7 @@ def side_by_side(repeats, cases):
 
 def targets(repeats):
     """The sizes that must reach twice the compiled loop."""
-    small = [(8, 4, d, 0.9, 0.1, 256, 10_000) for d in (4, 8, 16)]
-    return side_by_side(repeats, [*small, (32, 8, 32, 0.9, 0.1, 16, 10_000)])
+    return side_by_side(repeats, TARGETS)
 
 
 def other_sizes(repeats):
@@ -55,21 +58,6 @@ def other_sizes(repeats):
             (64, 4, 64, 0.9, 0.1, 16, 1_000),
         ],
     )
-
-
-def wide(repeats):
-    """65,536 seeds at d = 8, beside the loop on two cores and on all."""
-    rounds = 300 if jax.default_backend() == "cpu" else 10_000
-    ours, line = rates(repeats, "mixture", radius_scale=0.1, seeds=2**16, rounds=rounds, tol=1e-4)
-    for cores in sorted({2, CORES}):
-        theirs = [loop_rate(512 * cores, rounds, cores=cores) for _ in range(repeats)]
-        yield {
-            "rounds": rounds,
-            "the loop's cores": cores,
-            "ucljax, rounds/s": ours,
-            "ratio": ratios(ours, theirs),
-            "warm-up, s": line["compile_seconds"],
-        }
 
 
 def linearity(repeats):

@@ -2,16 +2,20 @@
 
 python scripts/launch.py ucljax run mixture
 python scripts/launch.py pytest
+python scripts/launch.py --h100 python -m benchmarks h100
+
+Where there is an NVIDIA GPU, it installs the CUDA build of JAX. With --h100 it uses .venv-h100
+instead, which can compile for a GPU that is not there.
 """
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-VENV = ROOT / ".venv"
 TOOLS = ROOT / ".venv-uv"
 BIN = "Scripts" if os.name == "nt" else "bin"
 NEWER_PYTHON = ">=3.12,<3.15"  # its JAX is faster than the last one made for 3.11
@@ -31,21 +35,35 @@ def uv(*arguments: object, check: bool = True) -> bool:
     return done.returncode == 0
 
 
-def set_up(package: str) -> None:
+def has_gpu() -> bool:
+    """Whether NVIDIA's driver lists a card. JAX has CUDA builds for Linux only."""
+    lister = sys.platform == "linux" and shutil.which("nvidia-smi")
+    return (
+        bool(lister) and b"GPU " in subprocess.run([str(lister), "-L"], capture_output=True).stdout
+    )
+
+
+def extras(command: str, h100: bool) -> list[str]:
+    """The development tools unless the command is ucljax itself, and CUDA where there is a card."""
+    wanted = {"dev": command != "ucljax", "h100": h100, "cuda": not h100 and has_gpu()}
+    return [extra for extra, needed in wanted.items() if needed]
+
+
+def set_up(venv: Path, package: str) -> None:
     """Install `package`, unless it is installed from today's requirements already."""
     wanted = [(ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")]
     digest = hashlib.sha256(repr((str(ROOT), package, wanted)).encode()).hexdigest()
-    stamp = VENV / f"installed-{digest[:16]}"
+    stamp = venv / f"installed-{digest[:16]}"
     if stamp.exists():
         return
-    print(f"Setting up {VENV} ...", file=sys.stderr)
-    if not VENV.exists() and not uv("venv", "--python", NEWER_PYTHON, VENV, check=False):
-        uv("venv", "--python", sys.executable, VENV)
+    print(f"Setting up {venv} ...", file=sys.stderr)
+    if not venv.exists() and not uv("venv", "--python", NEWER_PYTHON, venv, check=False):
+        uv("venv", "--python", sys.executable, venv)
     uv(
         "pip",
         "install",
         "--python",
-        VENV,
+        venv,
         "--compile-bytecode",
         "-c",
         "constraints.txt",
@@ -56,14 +74,17 @@ def set_up(package: str) -> None:
 
 
 def main(command: list[str]) -> None:
-    """Run `command`, with the development tools installed unless it is ucljax itself."""
+    """Run `command` in an environment that has what it needs."""
+    h100 = command[:1] == ["--h100"]
+    command, venv = command[h100:], ROOT / (".venv-h100" if h100 else ".venv")
     if not command:
         sys.exit(__doc__)
     try:
-        set_up("." if command[0] == "ucljax" else ".[dev]")
+        wanted = ",".join(extras(command[0], h100))
+        set_up(venv, f".[{wanted}]" if wanted else ".")
     except subprocess.CalledProcessError:
         sys.exit("The set-up failed; see the message above.")
-    program = str(VENV / BIN / command[0])
+    program = str(venv / BIN / command[0])
     if os.name == "nt":
         sys.exit(subprocess.call([program, *command[1:]]))
     os.execv(program, [program, *command[1:]])

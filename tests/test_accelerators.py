@@ -1,15 +1,26 @@
-"""The programs that a GPU would get. Lowering them needs no GPU."""
+"""The programs that a GPU would get, and sweeps on a CPU that passes for one."""
 
+import functools
 import re
+import runpy
+import shutil
+import threading
+import time
 
 import jax
 import jax.numpy as jnp
 import pytest
+import xarray as xr
 
 import ucljax
-from tests.helpers import KEY, drive, keys, python
+from tests.helpers import KEY, drive, keys, python, run_json, small
+from ucljax.cli.main import main
 from ucljax.envs import gridworld, hard, mixture, riverswim
+from ucljax.sweeps import chunks, devices, pools
+from ucljax.sweeps.runner import open_job
 from ucljax.sweeps.sources import AGENTS
+from ucljax.sweeps.store import Store
+from ucljax.sweeps.study import Study
 
 SINGLE = jnp.float32
 
@@ -48,6 +59,130 @@ def test_float32_products_ask_for_full_precision(d, planner):
 def test_a_callers_own_loop_stays_on_the_device():
     agent, mdp = ucljax.upac_uclk(), mixture(KEY)
     assert_fit_for_cuda(lambda key: drive(mdp, agent, agent.init(key, mdp.task), jnp.zeros(9)))
+
+
+def test_the_form_follows_the_platform_and_not_the_default_backend(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    carry = jax.eval_shape(lambda: ucljax.start(KEY, small(), ucljax.uclk()))
+    traced = jax.jit(ucljax.advance).trace(carry, 10)
+    for platform in ("cpu", "cuda"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("xla_cpu_small_call" in text) == (platform == "cpu")
+
+
+sweep = functools.partial(ucljax.sweep, "hard", d=2, agent="uclk", seeds=16, progress=False)
+
+
+def fake_gpu(monkeypatch, memory=6 * 10**10):
+    hardware = devices.Hardware(True, memory, devices.hardware().environment | {"device": "Fake"})
+    monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
+    monkeypatch.setattr(devices, "hardware", lambda: hardware)
+
+
+@pytest.fixture
+def widths(monkeypatch):
+    """Those of the batches that reach the device."""
+    seen, step = set(), chunks._step
+
+    def spy(carry, *rest):
+        seen.add(len(carry.progress.round))
+        return step(carry, *rest)
+
+    monkeypatch.setattr(chunks, "_step", spy)
+    return seen
+
+
+def test_every_shard_gets_its_share_as_one_batch(monkeypatch, tmp_path):
+    fake_gpu(monkeypatch)
+    seen = []
+    for shard in range(16):
+        options = {"family": "mixture", "seeds": 65_536, "out": tmp_path, "shard": f"{shard}/16"}
+        with open_job(Study.parse(options)) as job:
+            (chunk,) = job.pending
+        assert chunk.width == len(chunk.seeds) == 4096
+        seen += chunk.seeds.tolist()
+    assert sorted(seen) == list(range(65_536))
+
+
+def test_a_store_begun_on_a_cpu_fills_a_gpu(monkeypatch, tmp_path, widths, capsys):
+    expected = sweep(rounds=300)
+    sweep(rounds=100, out=tmp_path)
+    sweep(rounds=200, out=tmp_path, seeds=3)
+    assert max(widths) <= 2
+    fake_gpu(monkeypatch)
+    widths.clear()
+    xr.testing.assert_allclose(sweep(rounds=300, out=tmp_path), expected, rtol=1e-9)
+    assert widths == {16}
+
+    arguments = ["hard", "--d=2", "--agent=uclk", "--seeds=16", "--rounds=10"]
+    assert run_json(capsys, *arguments)[0]["device"] == "Fake"
+    assert main(["run", *arguments]) == 0
+    printed = capsys.readouterr()
+    assert "on 1 x Fake" in printed.err
+    assert re.search("device +Fake", printed.out)
+
+
+def test_a_store_begun_on_a_large_gpu_fits_a_small_one(monkeypatch, tmp_path, widths):
+    expected = sweep(rounds=300, seeds=40)
+    with monkeypatch.context() as patch:
+        patch.setattr("ucljax.sweeps.layout.part_width", lambda *_: 64)
+        sweep(rounds=100, seeds=40, out=tmp_path)
+    with open_job(Study.parse({"family": "hard", "d": 2, "agent": "uclk"}), dry=True) as job:
+        (size,) = job.footprints.values()
+    fake_gpu(monkeypatch, memory=2 * 16 * size.memory)
+    widths.clear()
+    xr.testing.assert_allclose(sweep(rounds=300, seeds=40, out=tmp_path), expected, rtol=1e-9)
+    assert widths == {16}
+    assert len(list(tmp_path.glob("parts/*/*"))) == 1
+
+
+def test_each_gpu_has_one_program_at_a_time(monkeypatch):
+    fake_gpu(monkeypatch)
+    monkeypatch.setattr(devices, "worker_devices", lambda: ["first", "second"])
+    busy, calls = {worker: threading.Lock() for worker in (0, 1)}, []
+
+    def play(pool, worker, chunk, part, watch, keep):
+        assert busy[worker].acquire(blocking=False)
+        time.sleep(0.02)
+        watch(chunk.seeds * 0 + 1)
+        calls.append((worker, chunk.rounds))
+        busy[worker].release()
+        return pools.Slice(part, 0, 0.0)
+
+    monkeypatch.setattr(pools.LocalPool, "play", play)
+    with open_job(Study.parse({"family": "hard", "d": "2..5", "rounds": 99}), dry=True) as job:
+        job.prepare()
+    assert sorted(calls) == [(w, n) for w in (0, 1) for n in [1] * 4 + [99] * 2]
+
+
+def test_the_device_plays_on_while_a_slice_is_stored(monkeypatch, tmp_path):
+    resumed, overlaps, play, write = threading.Event(), [], pools.play, Store.write_part
+
+    def counted(chunk, part, *rest):
+        if part.carry is not None:
+            resumed.set()
+        return play(chunk, part, *rest)
+
+    def slow(*arguments):
+        if not overlaps:
+            overlaps.append(resumed.wait(timeout=20))
+        write(*arguments)
+
+    monkeypatch.setattr(pools, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(pools, "play", counted)
+    monkeypatch.setattr(Store, "write_part", slow)
+    sweep(rounds=30, seeds=1, out=tmp_path)
+    assert overlaps == [True]
+
+
+@pytest.mark.parametrize("listed", ["GPU 0: NVIDIA H100 (UUID: GPU-1)", "No devices found.", None])
+def test_the_launcher_installs_cuda_where_there_is_a_card(monkeypatch, tmp_path, request, listed):
+    if listed:
+        (tmp_path / "nvidia-smi").write_text(f"#!{shutil.which('sh')}\necho '{listed}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    extras = runpy.run_path(request.config.rootpath / "scripts" / "launch.py")["extras"]
+    assert extras("ucljax", h100=False) == ["cuda"] * ("H100" in str(listed))
 
 
 def test_the_suite_says_when_there_is_no_gpu(monkeypatch, request):

@@ -1,9 +1,12 @@
 """Sweeps on a real Ray cluster, started on loopback."""
 
 import contextlib
+import signal
 import threading
 import time
+from functools import partial
 
+import jax
 import psutil
 import pytest
 import ray
@@ -11,6 +14,8 @@ import xarray as xr
 
 import ucljax
 from ucljax.sweeps.cluster import task_resources
+from ucljax.sweeps.runner import open_job
+from ucljax.sweeps.study import Study
 
 
 @pytest.fixture
@@ -44,6 +49,21 @@ def test_a_killed_worker_changes_no_result(cluster, tmp_path):
         killer.join()
     assert killed
     xr.testing.assert_equal(remote, ucljax.sweep("hard", **options))
+
+
+def test_a_gpu_that_jax_cannot_use_is_named_and_the_driver_keeps_its_handler(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    local = {"num_cpus": 2, "num_gpus": 1, "include_dashboard": False}
+    monkeypatch.setattr(ray, "init", partial(ray.init, **local, _node_ip_address="127.0.0.1"))
+    handler = signal.getsignal(signal.SIGTERM)
+    with (
+        pytest.warns(UserWarning, match=r"ucljax\[cuda\]"),
+        open_job(Study.parse({"family": "hard", "d": 3, "ray": "local"})) as job,
+    ):
+        assert job.pool.name == "Ray, with 2 x cpu"
+        assert signal.getsignal(signal.SIGTERM) is handler
+        assert jax.config.jax_default_device == jax.devices("cpu")[0]
 
 
 def test_tasks_ask_for_gpus_where_there_are_some():

@@ -65,9 +65,11 @@ def test_every_agent_agrees(name, leap):
 
 
 def test_agrees_where_samples_climb_many_levels_of_a_deep_stack():
-    # With one free direction, some regressors are tiny, which activates level after level.
-    agent = ucljax.upac_uclk(0.05, levels=17, inheritance=lambda level: level / (level + 1))
-    run = assert_same_runs(lambda key: mixture(key, 3, 2, 2, 0.997), agent, rounds=1500)
+    # A large ridge makes regressors narrow, and with one free direction some are far narrower.
+    agent = ucljax.upac_uclk(
+        0.01, ridge=3000, levels=17, inheritance=lambda level: level / (level + 1)
+    )
+    run = assert_same_runs(lambda key: mixture(key, 3, 2, 2), agent, rounds=600)
     active = run.active_levels[:, -1]
     assert active.max() > 15
     assert run.overflow.any()
@@ -83,7 +85,7 @@ def test_agrees_on_a_tabular_model_whose_epochs_need_bisection():
     ("family", "agent", "options"),
     [
         (lambda key: gridworld(key, 70, d=3), AGENT, {"rounds": 20}),
-        (lambda key: mixture(key, 3, 2, 20), AGENT, {"rounds": 100}),
+        (lambda key: mixture(key, 3, 2, 27), AGENT, {"rounds": 100}),
         (lambda key: hard(key, d=2, gamma=0.5), AGENT, {"rounds": 30, "gap": ucljax.Rollout(2)}),
         (small, ucljax.upac_uclk(0.05, planner="exact", tol=1e-3), {"rounds": 8}),
     ],

@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 import ucljax
 from tests.helpers import output_of, python, refusal, run_json
 from ucljax.cli.main import main
-from ucljax.sweeps import runner
+from ucljax.sweeps import pools, runner
 from ucljax.sweeps.store import Store
 
 sweep = functools.partial(ucljax.sweep, "hard", d=3, seeds=8, rounds=1000, progress=False)
@@ -75,7 +75,89 @@ def test_the_stored_sample_opens_whole(out, without):
 def test_the_stored_sample_extends_like_a_new_run(out):
     shutil.copytree(SAMPLE, out)
     options = {"gamma": [0.8, 0.9], "seeds": 2, "epsilon": [0.1, 1], "radius_scale": 0.1}
-    xr.testing.assert_allclose(sweep(out=out, **options), sweep(**options))
+    with pytest.warns(UserWarning, match="replayed whole"):
+        xr.testing.assert_equal(sweep(out=out, **options), sweep(**options))
+    with xr.open_dataset(SAMPLE / "results.nc") as stored:
+        kept = ucljax.load(out).sel(round=stored["round"])
+        xr.testing.assert_equal(kept["mistakes"], stored["mistakes"])
+
+
+def rewrite_parts(out, change):
+    store = Store(out)
+    for path in parts(out):
+        place = path.parent.name, range(*map(int, path.stem.split("-")))
+        part = store.read_part(*place, carries=True)
+        change(part)
+        store.write_part(*place, part)
+
+
+def from_another_version(part):
+    part.version = 1
+    for totals in part.measured.values():
+        totals["regret"] = totals["regret"] + 1
+
+
+@pytest.mark.parametrize("leap", [0, 0.05])
+@pytest.mark.parametrize(
+    "change",
+    [
+        from_another_version,
+        lambda part: part.carry.pop("gaps"),
+        lambda part: part.carry.pop("round"),
+        lambda part: part.carry.update(policy=part.carry["policy"][:, :1]),
+    ],
+    ids=["version", "missing array", "missing round", "shape"],
+)
+def test_a_carry_that_does_not_fit_is_replayed_whole(out, capsys, change, leap):
+    options = {"leap": leap, "radius_scale": 0.01}
+    short = sweep(out=out, rounds=2000, **options)
+    rewrite_parts(out, change)
+    arguments = [*HARD, "--rounds", 5000, "--leap", leap, "--radius-scale", 0.01, "--out", out]
+    assert main(["run", *map(str, arguments)]) == 0
+    assert capsys.readouterr().err.count("replayed whole") == 1
+    xr.testing.assert_equal(sweep(out=out, rounds=5000, **options), sweep(rounds=5000, **options))
+    off_ladder = {"round": 2000}
+    xr.testing.assert_equal(
+        sweep(out=out, rounds=2000, **options).sel(off_ladder)["regret"],
+        short.sel(off_ladder)["regret"],
+    )
+    assert not list(out.rglob("*.replay"))
+
+
+def test_a_stopped_replay_leaves_the_stored_results_and_goes_on(out, monkeypatch, played):
+    sweep(out=out)
+    rewrite_parts(out, from_another_version)
+    before, play = ucljax.load(out)["regret"], pools.LocalPool.play
+
+    def stopping(pool, worker, chunk, part, watch, keep):
+        if 100 in part.measured and part.version != 1:
+            raise KeyboardInterrupt
+        return play(pool, worker, chunk, part, watch, keep)
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="replayed whole"):
+        patch.setattr(pools, "SLICE_SECONDS", 0)
+        patch.setattr(pools.LocalPool, "play", stopping)
+        with pytest.raises(KeyboardInterrupt):
+            sweep(out=out, rounds=2000)
+    xr.testing.assert_equal(ucljax.load(out)["regret"].sel(round=before["round"]), before)
+    with pytest.warns(UserWarning, match="replayed whole"):
+        resumed = sweep(out=out, rounds=2000)
+    assert played[-1] < 8 * 2000
+    xr.testing.assert_equal(resumed, sweep(rounds=2000))
+
+
+def test_a_replay_on_other_models_is_refused(out):
+    def other_models(part):
+        part.version = 1
+        part.measured[1]["smallest_gap"] = part.measured[1]["smallest_gap"] * 2
+
+    sweep(out=out, seeds=1)
+    rewrite_parts(out, other_models)
+    before = [path.read_bytes() for path in parts(out)]
+    with pytest.warns(UserWarning, match="replayed"), pytest.raises(ValueError, match="models"):
+        sweep(out=out, rounds=2000, seeds=1)
+    assert [path.read_bytes() for path in parts(out)] == before
+    assert not list(out.rglob("*.replay"))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +195,7 @@ def test_lengthening_from_off_the_ladder_is_exact(out, leap, carries):
 def test_storing_after_every_call_changes_nothing(out, monkeypatch, leap):
     options = {"leap": leap, "radius_scale": 0.01, "seeds": 1, "rounds": 90}
     expected = sweep(**options)
-    monkeypatch.setattr(runner, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(pools, "SLICE_SECONDS", 0)
     xr.testing.assert_equal(sweep(out=out, **options), expected)
 
 
@@ -220,8 +302,8 @@ def uninterrupted():
 
 
 def start_long(out):
-    script = "import sys; from ucljax.cli.main import main; from ucljax.sweeps import runner\n"
-    script += "runner.SLICE_SECONDS = 0.2; sys.exit(main())"
+    script = "import sys; from ucljax.cli.main import main; from ucljax.sweeps import pools\n"
+    script += "pools.SLICE_SECONDS = 0.2; sys.exit(main())"
     return python(
         "-c", script, "run", "hard", "--d", 3, "--seeds", 2, "--rounds", "4e6", "--out", out
     )

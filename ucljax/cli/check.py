@@ -3,12 +3,12 @@
 import json as jsonlib
 from typing import Any
 
-import jax
 import numpy as np
 
 from ucljax.cli.context import allow_local_modules
 from ucljax.envs.inspection import facts, trap_notice
 from ucljax.sweeps.cells import cells_of
+from ucljax.sweeps.devices import hardware, simulating
 from ucljax.sweeps.layout import check_model_fits
 from ucljax.sweeps.study import Study
 
@@ -16,10 +16,10 @@ from ucljax.sweeps.study import Study
 def command(source: str, json: bool, **options: Any) -> int:
     """Print the facts of a model; of seed 0's, for a random family."""
     allow_local_modules(source)
-    with jax.enable_x64(True):
+    with simulating():
         cells = cells_of(Study.parse({"family": source, **options}))
         for cell in cells:
-            check_model_fits(cell)
+            check_model_fits(cell, hardware().memory)
         found = [facts(cell.first_model()) for cell in cells]
     for model in found:
         print(jsonlib.dumps(model) if json else _describe(model))

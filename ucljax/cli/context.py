@@ -11,6 +11,13 @@ def allow_local_modules(source: str) -> None:
     sys.path += [str(Path.cwd()), str(Path(source).resolve().parent)]
 
 
+def leave_accelerators_alone() -> None:
+    """Keep this process off the GPUs, which Ray may hand to its workers."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
 def cache_programs() -> None:
     """Keep compiled programs for later commands, in the user's own cache folder by default."""
     import jax

@@ -4,7 +4,7 @@ import json as jsonlib
 import sys
 from typing import Any
 
-from ucljax.cli.context import allow_local_modules, cache_programs
+from ucljax.cli.context import allow_local_modules, cache_programs, leave_accelerators_alone
 from ucljax.sweeps.study import Study, options_of
 
 
@@ -26,6 +26,8 @@ def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any
         raise ValueError("report needs --out, the store that the report is written into")
     allow_local_modules(source)
     cache_programs()
+    if study.ray and not dry_run:
+        leave_accelerators_alone()
 
     from ucljax.cli import tables
     from ucljax.sweeps.progress import run_with_progress

@@ -67,6 +67,7 @@ def _rows(summary: Summary) -> dict[str, str]:
         _EMPTY_SETS: _number(summary["empty_sets"]),
         "approximation": summary["approximation"] or "none",
         "faults": "SEE WARNING" if summary["warnings"] else "none",
+        "device": summary["device"],
         "rounds per second": _number(summary["rounds_per_second"]),
         "compilation": f"{summary['compile_seconds']:.1f} s",
     }
@@ -112,6 +113,7 @@ def outlook(job: Job) -> Summary:
         "pending_chunks": len(job.pending),
         "programs": len(job.programs()),
         "workers": job.workers,
+        "device": job.pool.hardware.environment["device"],
         "memory_bytes": job.workers * job.memory(),
         "disk_bytes": study.seeds * sum(per_seed),
         "seconds": job.forecast(),
@@ -127,5 +129,5 @@ def describe(outlook: Summary) -> str:
         f"programs  {outlook['programs']}\n"
         f"memory    {memory} beside JAX's own, for {outlook['workers']} workers\n"
         f"disk      {disk} with --out, before compression\n"
-        f"time      about {duration(outlook['seconds'])} on this machine, once compiled"
+        f"time      about {duration(outlook['seconds'])} on this {outlook['device']}, once compiled"
     )

@@ -17,7 +17,7 @@ from ucljax.core.arrays import contract, smaller, take
 from ucljax.core.forms import in_lockstep
 from ucljax.core.precision import counter
 
-_SMALL_FACTOR = 256  # entries: reading the inactive levels too costs less than waiting for each
+_SMALL_STACK = 10_000  # entries: reading the inactive levels too costs less than waiting for each
 
 
 class Schedule(NamedTuple):
@@ -98,7 +98,7 @@ def least_over(
     if levels.size == 1:
         return smaller(ceiling, measure(first, levels.ellipsoid(0, block)))
     stack = Ellipsoid(*levels[:3])
-    if in_lockstep() and (stack := _block(stack, block)).factor[0].size <= _SMALL_FACTOR:
+    if in_lockstep() and (stack := _block(stack, block)).factor.size <= _SMALL_STACK:
 
         def masked(index: Array, ellipsoid: Ellipsoid) -> Array:
             counts = (first <= index) & (index < levels.active)

@@ -146,9 +146,12 @@ def climb(
     A step that needs more than `max_sweeps` ends the climb, and its row shows where.
     """
 
-    def step(state: tuple[Progress, Run, Array, Array]) -> tuple[Progress, Run, Array, Array]:
+    def climbing(state: Any) -> Array:
+        return state[3] & (state[2] < steps)
+
+    def step(state: Any) -> Any:
         progress, rows, index, _ = state
-        until = take(ladder, index)
+        until = jnp.where(climbing(state), take(ladder, index), 0)  # in a batch, others may go on
         moved = advance(Carry(carry.setup, progress), until, max_sweeps)
         measured, row = measure(moved)
         arrived = row.rounds == until
@@ -159,4 +162,4 @@ def climb(
     shapes = jax.eval_shape(measure, carry)[1]
     blank = jax.tree.map(lambda s: jnp.zeros((len(ladder), *s.shape), s.dtype), shapes)
     first = (carry.progress, blank, jnp.int32(0), jnp.array(True))
-    return lax.while_loop(lambda state: state[3] & (state[2] < steps), step, first)[:2]
+    return lax.while_loop(climbing, step, first)[:2]

@@ -1,9 +1,9 @@
-"""Playing one chunk of seeds for a slice of time. Threads and Ray workers both call `play`."""
+"""Playing a batch of seeds for a slice of time. Threads and Ray workers both call `play`."""
 
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Integer
 
 from ucljax.agents.protocol import Agent
+from ucljax.core.forms import in_lockstep
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import Carry, start
 from ucljax.simulation.ladder import checkpoints, is_rung
@@ -19,10 +20,10 @@ from ucljax.simulation.rollouts import Rollout
 from ucljax.simulation.run import Run, climb
 from ucljax.simulation.ticks import Progress
 from ucljax.sweeps.cells import Cell, seed_keys
-
-Arrays = dict[str, np.ndarray]
+from ucljax.sweeps.parts import CARRY_VERSION, Arrays, Part, StaleCarryError
 
 _CALL_SECONDS = 0.25  # short enough for Ctrl-C and the progress bar
+_LOCKSTEP_CALL_SECONDS = 4.0  # a pause makes seeds wait for the slowest
 _LONGEST_CALL_SECONDS = 10.0
 _WINDOW = 12  # checkpoints in one call: early ones lie so close that calls would cost the most
 _SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
@@ -32,28 +33,17 @@ _NOT_STORED = ("rounds", "epsilons", "leap")
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """Consecutive seeds of one cell, which run as one batch of `width` lanes."""
+    """The seeds of some stored parts of one cell. The device takes `width` of them at a time."""
 
     cell: Cell
-    seeds: range
+    parts: tuple[range, ...]
     width: int
     rounds: int
 
-
-@dataclasses.dataclass
-class Part:
-    """What is known of a chunk. Arrays have the seed as their first axis."""
-
-    measured: dict[int, Arrays] = dataclasses.field(default_factory=dict)  # by round
-    carry: Arrays | None = None
-    # A final round that is off the ladder cuts an epoch or a stratum short, as a longer run
-    # would not. Such a carry is kept apart, and serves only runs that end at `detour_end`.
-    detour: Arrays | None = None
-    detour_end: int = 0
-
-    def missing(self, rounds: int) -> list[int]:
-        """The checkpoints of a run of this length that are not measured yet."""
-        return [round_ for round_ in checkpoints(rounds) if round_ not in self.measured]
+    @property
+    def seeds(self) -> np.ndarray:
+        """All of them, in order."""
+        return np.concatenate([np.arange(part.start, part.stop) for part in self.parts])
 
 
 def start_batch(
@@ -83,6 +73,7 @@ class _Pace:
 
     def __init__(self, rows: int) -> None:
         self.sweeps, self.rows, self._shortest = 1, rows, math.inf
+        self._seconds = _LOCKSTEP_CALL_SECONDS if in_lockstep() else _CALL_SECONDS
 
     def window(self, ahead: list[int], reached: int) -> list[int]:
         """The next checkpoint, and the rungs after it that one call should reach."""
@@ -91,7 +82,7 @@ class _Pace:
 
     def note(self, seconds: float, sweeps: int) -> None:
         self._shortest = min(self._shortest, seconds)
-        room = min(max(_CALL_SECONDS, 8 * self._shortest), _LONGEST_CALL_SECONDS) / seconds
+        room = min(max(self._seconds, 8 * self._shortest), _LONGEST_CALL_SECONDS) / seconds
         grown = max(self.sweeps, sweeps * min(room, 64))
         self.sweeps = math.ceil(self.sweeps * room if room < 1 else grown)
 
@@ -101,11 +92,10 @@ def _named_leaves(progress: Progress) -> dict[str, Array]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-def _pack(carry: Carry, seeds: int) -> Arrays:
-    arrays = _named_leaves(carry.progress) | {"model": carry.setup.world.solution.value.sum(axis=1)}
-    # A plan's memo only saves time, and a fresh one gives the same results.
-    kept = (name for name in arrays if ".plan.memo." not in name)
-    return {name: np.array(_raw(arrays[name]))[:seeds] for name in kept}
+def _pack(carry: Carry) -> Arrays:
+    model = carry.setup.world.solution.value.sum(axis=1)
+    arrays = _named_leaves(carry.progress) | {"model": model}
+    return {name: np.asarray(_raw(array)) for name, array in arrays.items()}
 
 
 def _is_key(leaf: Array) -> bool:
@@ -116,16 +106,22 @@ def _raw(leaf: Array) -> Array:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
-def _unpack(saved: Arrays, carry: Carry) -> Carry:
-    """`carry` with its first seeds moved on to where `saved` left them."""
-    fresh = _pack(carry, len(carry.progress.round))
-    layout = [{name: a.shape[1:] for name, a in arrays.items()} for arrays in (saved, fresh)]
-    seeds = len(saved["round"])
-    if layout[0] != layout[1] or not np.allclose(saved["model"], fresh["model"][:seeds], rtol=1e-4):
+def check_same_models(stored: np.ndarray, drawn: np.ndarray) -> None:
+    """Refuse to go on unless a number that depends on each seed's model is as it was."""
+    if not np.allclose(stored, drawn, rtol=1e-4, equal_nan=True):
         raise ValueError(
-            "the stored runs cannot go on: their models or agents differ from the ones built now. "
+            "the stored runs cannot go on: their models differ from the ones built now. "
             "Use the versions that the store names, or another --out"
         )
+
+
+def _unpack(saved: Arrays, carry: Carry) -> Carry:
+    """`carry` with its first seeds moved on to where `saved` left them."""
+    fresh, seeds = _pack(carry), len(saved["round"])
+    check_same_models(saved["model"], fresh["model"][:seeds])
+    layouts = [{name: (a.shape[1:], a.dtype) for name, a in x.items()} for x in (saved, fresh)]
+    if layouts[0] != layouts[1]:
+        raise StaleCarryError
     leaves = _named_leaves(carry.progress)
     for name in leaves.keys() & saved.keys():
         merged = jnp.asarray(np.concatenate([saved[name], fresh[name][seeds:]]))
@@ -134,11 +130,50 @@ def _unpack(saved: Arrays, carry: Carry) -> Carry:
     return carry._replace(progress=jax.tree.unflatten(structure, leaves.values()))
 
 
-def _record(part: Part, window: list[int], run: Run, seeds: int) -> None:
-    fields = {k: v for k, v in run._asdict().items() if k not in _NOT_STORED and v is not None}
+class _Batch:
+    """A chunk's runs, in pieces of its width. If there are several, they wait on the host."""
+
+    def __init__(self, chunk: Chunk, saved: Arrays | None) -> None:
+        cell, seeds, width = chunk.cell, chunk.seeds, chunk.width
+        self._count, self._lanes = len(seeds), np.arange(width)
+        self._park = jax.device_get if len(seeds) > width else lambda carry: carry
+        self.pieces: dict[int, Carry] = {}
+        for first in range(0, len(seeds), width):
+            own = seeds[np.minimum(first + self._lanes, len(seeds) - 1)]
+            carry = _start_batch(own, cell.models(own), *start_arguments(cell))
+            if saved:
+                carry = _unpack({k: a[first : first + width] for k, a in saved.items()}, carry)
+            self.pieces[first] = self._park(carry)
+
+    def gathered(self, pieces: Iterable[Any]) -> Any:
+        """Arrays by piece, as arrays by seed."""
+        return jax.tree.map(lambda *rows: np.concatenate(rows)[: self._count], *pieces)
+
+    def packed(self) -> Arrays:
+        """The carries, to be stored."""
+        return self.gathered(map(_pack, self.pieces.values()))
+
+    def totals(self, pieces: dict[int, Carry]) -> tuple[np.ndarray, np.ndarray]:
+        """Each seed's rounds and sweeps."""
+        return self.gathered((c.progress.round, c.progress.sweeps) for c in pieces.values())
+
+    def climbed(self, window: list[int], rows: int, sweeps: int) -> tuple[dict[int, Carry], Run]:
+        """The pieces after one call each, and their measurements."""
+        moved, runs = {}, []
+        for first, carry in self.pieces.items():
+            steps = np.where(first + self._lanes < self._count, len(window), 0)
+            progress, run = self._park(_step(carry, np.resize(window, rows), steps, sweeps))
+            if not is_rung(window[0]):  # a longer run has no other test of coverage
+                progress = progress._replace(covered=carry.progress.covered)
+            moved[first] = carry._replace(progress=progress)
+            runs.append(run._replace(**dict.fromkeys(_NOT_STORED)))
+        return moved, self.gathered(runs)
+
+
+def _record(part: Part, window: list[int], run: Run) -> None:
+    fields = {name: rows for name, rows in run._asdict().items() if rows is not None}
     for row, checkpoint in enumerate(window):
-        totals = {name: np.asarray(rows)[:seeds, row].copy() for name, rows in fields.items()}
-        part.measured.setdefault(checkpoint, totals)
+        part.measured.setdefault(checkpoint, {k: rows[:, row].copy() for k, rows in fields.items()})
 
 
 def play(
@@ -149,25 +184,23 @@ def play(
 ) -> tuple[Part, int]:
     """Play until the chunk is done, or until `carry_on`, told each seed's round, says no.
 
-    Returns the new part and the rounds played. Call it with 64-bit types on.
+    Returns the new part and the rounds played. Call it while `devices.simulating`.
     """
-    cell, count = chunk.cell, len(chunk.seeds)
-    lanes = np.arange(chunk.width)
-    seeds = chunk.seeds.start + np.minimum(lanes, count - 1)
-    carry = _start_batch(seeds, cell.models(seeds), *start_arguments(cell))
-    part = dataclasses.replace(part, measured=dict(part.measured))
-
+    cell, part = chunk.cell, dataclasses.replace(part, measured=dict(part.measured))
     on_detour = part.detour is not None and part.detour_end == chunk.rounds
     saved = part.detour if on_detour else part.carry
-    if saved and saved["round"].max() <= part.missing(chunk.rounds)[0]:
-        carry = _unpack(saved, carry)
-    reached = first = np.array(carry.progress.round)[:count]
+    if part.version != CARRY_VERSION or (saved and not {"round", "model"} <= saved.keys()):
+        raise StaleCarryError
+    usable = saved and saved["round"].max() <= part.missing(chunk.rounds)[0]
+    batch = _Batch(chunk, saved if usable else None)
+    first, swept = batch.totals(batch.pieces)
+    reached = first
 
     def keep(detour: bool) -> None:
         if detour:
-            part.detour, part.detour_end = _pack(carry, count), chunk.rounds
+            part.detour, part.detour_end = batch.packed(), chunk.rounds
         elif part.carry is None or reached.sum() >= part.carry["round"].sum():
-            part.carry = _pack(carry, count)
+            part.carry = batch.packed()
 
     ahead = [c for c in checkpoints(chunk.rounds) if c >= first.max()]
     if ahead[0] == first.min() and ahead[0] in part.measured:
@@ -176,27 +209,23 @@ def play(
     pace, going, detour = _Pace(rows), True, False
     while ahead and going:
         window = pace.window(ahead, int(reached.min()))
-        rung = is_rung(window[0])
-        if (cell.leap > 0 or cell.rollout is not None) and not rung and not detour:
+        if (cell.leap > 0 or cell.rollout is not None) and not is_rung(window[0]) and not detour:
             detour = True
             if not on_detour:
                 keep(detour=False)
         began = time.perf_counter()
-        ladder, steps = np.resize(window, rows), np.where(lanes < count, len(window), 0)
-        progress, run = _step(carry, ladder, steps, pace.sweeps * (_SLACK if window[1:] else 1))
-        now = np.array(progress.round)[:count]
+        moved, run = batch.climbed(window, rows, pace.sweeps * (_SLACK if window[1:] else 1))
+        now, sweeps = batch.totals(moved)
         arrived = now.min() == window[-1]
-        sweeps = np.max(np.asarray(progress.sweeps) - np.asarray(carry.progress.sweeps))
-        pace.note(time.perf_counter() - began, int(sweeps) if arrived else pace.sweeps)
+        most = int(np.max(sweeps - swept)) if arrived else pace.sweeps
+        pace.note(time.perf_counter() - began, most)
         if arrived:
-            _record(part, window, run, count)
+            _record(part, window, run)
             del ahead[: len(window)]
         elif len(window) > 1:  # seeds must not part at a checkpoint, so this call is void
             pace.rows = 1
             continue
-        if not rung:  # a longer run has no other test of coverage
-            progress = progress._replace(covered=carry.progress.covered)
-        carry, reached = carry._replace(progress=progress), now
+        batch.pieces, reached, swept = moved, now, sweeps
         going = carry_on(reached)
 
     if not part.missing(chunk.rounds) and (detour or not keep_carry):

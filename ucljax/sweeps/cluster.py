@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+import signal
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ucljax.sweeps import layout
-from ucljax.sweeps.chunks import Chunk, Part
+from ucljax.envs.inputs import note
+from ucljax.sweeps import devices
+from ucljax.sweeps.chunks import Chunk
 from ucljax.sweeps.fingerprints import fingerprint
-from ucljax.sweeps.runner import Slice, compile_for, play_slice
+from ucljax.sweeps.parts import Part
+from ucljax.sweeps.pools import Slice, Watch, first_round, play_slice
 
 try:
     import ray
@@ -26,11 +29,12 @@ def _play_remotely(chunk: Chunk, part: Part, keep: bool) -> Slice:
         if source.importable and fingerprint(source.function) != source.fingerprint:
             raise ValueError(f"a Ray worker has another version of {source.name}")
     program = repr((chunk.cell.options, chunk.cell.pad_to, chunk.width))
-    seconds = 0.0 if program in _compiled else compile_for(chunk)
-    _compiled.add(program)
-    return dataclasses.replace(
-        play_slice(chunk, part, lambda _: True, keep), compile_seconds=seconds
-    )
+    seconds = 0.0
+    if program not in _compiled:
+        seconds = play_slice(first_round(chunk), Part(), lambda _: True, False).seconds
+        _compiled.add(program)
+    played = play_slice(chunk, part, lambda _: True, keep)
+    return dataclasses.replace(played, compile_seconds=seconds)
 
 
 def task_resources(cluster: dict[str, float]) -> tuple[dict[str, Any], int]:
@@ -43,15 +47,21 @@ class RayPool:
     """One task per slice. Ray reruns the task of a worker that dies."""
 
     def __init__(self) -> None:
-        resources, slots = task_resources(ray.cluster_resources())
+        cluster = ray.cluster_resources()
+        resources, slots = task_resources(cluster)
+        self.hardware = ray.get(ray.remote(**resources)(devices.hardware).remote())
+        if resources["num_gpus"] and not self.hardware.accelerated:
+            note(
+                "the cluster has GPUs, but JAX on its workers finds none, so their CPUs are used; "
+                'install "ucljax[cuda]" there'
+            )
+            resources, slots = task_resources(cluster | {"GPU": 0})
         self._remote = ray.remote(**resources, max_calls=0, max_retries=10)(_play_remotely)
         # Spare tasks keep workers busy while the driver writes, and let a cluster scale up.
-        self.size, self.accelerated = 2 * max(slots, 2), bool(resources["num_gpus"])
-        self.environment = ray.get(ray.remote(**resources)(layout.environment).remote())
+        self.size = 2 * max(slots, 2)
+        self.name = f"Ray, with {slots} x {self.hardware.environment['device']}"
 
-    def play(
-        self, worker: int, chunk: Chunk, part: Part, watch: Callable[[np.ndarray], bool], keep: bool
-    ) -> Slice:
+    def play(self, worker: int, chunk: Chunk, part: Part, watch: Watch, keep: bool) -> Slice:
         """Play one slice on any worker. One that is under way at a stop is given up."""
         task = self._remote.remote(chunk, part, keep)
         reached = np.array(min(max(part.measured, default=0), chunk.rounds))
@@ -67,9 +77,13 @@ def ray_pool(address: str) -> Iterator[RayPool]:
     """A pool on the cluster at `address`. The caller's own connection is used and left open."""
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
+            handler = signal.getsignal(signal.SIGTERM)
             try:
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             except ConnectionError as error:
                 raise ValueError(f"cannot reach Ray at {address}: {error}") from None
+            finally:  # Ray's own handler would exit before the workers have stored their runs
+                if signal.getsignal(signal.SIGTERM) is not handler:
+                    signal.signal(signal.SIGTERM, handler)
             stack.callback(ray.shutdown)
         yield RayPool()

@@ -5,23 +5,23 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-import joblib
 import numpy as np
-import psutil
 
-import ucljax
 from ucljax.simulation.bisection import MAX_DOUBLINGS
 from ucljax.simulation.ladder import checkpoints
 from ucljax.sweeps.cells import Cell
 from ucljax.sweeps.chunks import Chunk, start_arguments, start_batch
+from ucljax.sweeps.devices import Hardware
 from ucljax.sweeps.store import Manifest, StoredCell, cell_name
 from ucljax.sweeps.study import Study
 
 _COPIES = 4  # of a carry: the model as drawn, a call's input and output, and its scratch space
-_CPU_CHUNK_BYTES = 2**26
-_CPU_WIDTH = 256
+_PART_BYTES = 2**26
+_PART_SEEDS = 256
+_ACCELERATOR_PARTS = 4  # times larger, so that few files fill a device
 _ACCELERATOR_WIDTH = 2**16
-_CHUNKS_PER_WORKER = 8  # on CPUs, so that cores finish together
+_PARTS_PER_WORKER = 8  # so that workers finish together
+_OPEN_LOCKS = 512  # one a part, and a process may hold only about a thousand files open
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,21 +42,8 @@ def _structure(tree: Any) -> Hashable:
     return structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)
 
 
-def worker_devices() -> list[jax.Device]:
-    """A device for each worker thread: one per core on a CPU, else one per accelerator."""
-    devices = jax.local_devices()
-    count = max(len(devices), joblib.cpu_count() if devices[0].platform == "cpu" else 0)
-    return [devices[i % len(devices)] for i in range(count)]
-
-
-def free_memory() -> int:
-    """The bytes that one device's workers may use."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
-    return int(statistics.get("bytes_limit") or psutil.virtual_memory().available)
-
-
-def footprints(cells: list[Cell], remote: bool) -> list[Footprint]:
-    """The footprint of each cell. Unless it runs elsewhere, one that cannot fit is refused."""
+def footprints(cells: list[Cell], memory: float) -> list[Footprint]:
+    """The footprint of each cell. One that cannot fit into `memory` is refused."""
     known: dict[Hashable, Footprint] = {}
     found = []
     for cell in cells:
@@ -64,7 +51,7 @@ def footprints(cells: list[Cell], remote: bool) -> list[Footprint]:
         program = _structure((cell.outline, arguments))
         if program not in known:
             task = cell.outline.task
-            check_model_fits(cell, remote)
+            check_model_fits(cell, memory)
             batch = jax.tree.map(
                 lambda s: jax.ShapeDtypeStruct((1, *s.shape), s.dtype), cell.outline
             )
@@ -73,37 +60,54 @@ def footprints(cells: list[Cell], remote: bool) -> list[Footprint]:
             known[program] = Footprint(
                 program, _COPIES * _bytes(carry) + samplers, _bytes(carry.progress)
             )
-            _check_fit(cell, known[program].memory, remote)
+            _check_fit(cell, known[program].memory, memory)
         found.append(known[program])
     return found
 
 
-def check_model_fits(cell: Cell, remote: bool = False) -> None:
+def check_model_fits(cell: Cell, memory: float) -> None:
     """Refuse a cell whose model alone is too large for this machine."""
-    _check_fit(cell, _COPIES * _bytes(cell.outline), remote)
+    _check_fit(cell, _COPIES * _bytes(cell.outline), memory)
 
 
-def _check_fit(cell: Cell, needed: int, remote: bool) -> None:
-    if not remote and needed > free_memory():
+def _check_fit(cell: Cell, needed: int, memory: float) -> None:
+    if needed > memory:
         sizes = {k: v for k, v in cell.options.items() if k in ("states", "actions", "d", "levels")}
         raise ValueError(
             f"one seed with {', '.join(f'{k} = {v}' for k, v in sizes.items())} needs at least "
-            f"{needed / 1e9:,.1f} GB of memory, and {free_memory() / 1e9:.1f} GB is free"
+            f"{needed / 1e9:,.1f} GB of memory, and {memory / 1e9:.1f} GB is free"
         )
 
 
-def chunk_width(
-    study: Study, cells: int, footprint: Footprint, workers: int, accelerated: bool
-) -> int:
-    """Seeds per chunk: a power of two, so that few programs are ever compiled."""
-    if accelerated:
-        share = -(-study.seeds // workers)
-        limit = min(2 * share - 1, _ACCELERATOR_WIDTH, free_memory() // 2 // footprint.memory)
-    else:
-        chunks = _CHUNKS_PER_WORKER * workers * (study.shard or (0, 1))[1]
-        share = min(study.seeds, study.seeds * cells // chunks)
-        limit = min(share, _CPU_WIDTH, _CPU_CHUNK_BYTES // footprint.memory)
+def _power_of_two(limit: int) -> int:
+    """Widths are powers of two, so that few programs are ever compiled."""
     return 1 << max(limit, 1).bit_length() - 1
+
+
+def part_width(study: Study, cells: int, size: Footprint, workers: int, accelerated: bool) -> int:
+    """The seeds in a new part: few enough for every worker of every shard to get some."""
+    parts = _PARTS_PER_WORKER * workers * (study.shard or (0, 1))[1]
+    most = min(_PART_SEEDS, _PART_BYTES // size.memory) * (_ACCELERATOR_PARTS if accelerated else 1)
+    return _power_of_two(min(study.seeds, study.seeds * cells // parts, most))
+
+
+def fitted(chunks: list[Chunk], size: Footprint, workers: int, hardware: Hardware) -> list[Chunk]:
+    """One cell's chunks, regrouped for the hardware at hand, whichever began the store."""
+    if not hardware.accelerated:
+        most = _power_of_two(min(_PART_SEEDS, _PART_BYTES // size.memory))
+        return [dataclasses.replace(chunk, width=min(chunk.width, most)) for chunk in chunks]
+    share = -(-sum(len(chunk.seeds) for chunk in chunks) // workers)
+    most = min(2 * share - 1, _ACCELERATOR_WIDTH, hardware.memory // 2 // size.memory)
+    groups: list[list[range]] = []
+    room = 0
+    for (seeds,) in (chunk.parts for chunk in chunks):
+        if len(seeds) > room or len(groups[-1]) >= _OPEN_LOCKS // workers:
+            groups.append([])
+            room = _power_of_two(most)
+        groups[-1].append(seeds)
+        room -= len(seeds)
+    width = _power_of_two(min(most, 2 * max(sum(map(len, group)) for group in groups) - 1))
+    return [dataclasses.replace(chunks[0], parts=tuple(group), width=width) for group in groups]
 
 
 def result_bytes(cell: Cell, rounds: int) -> int:
@@ -164,19 +168,13 @@ def enrol(study: Study, cells: list[Cell], widths: list[int], stored: Manifest |
     return manifest
 
 
-def environment() -> dict[str, str]:
-    """The versions and the device that results come from."""
-    kind = jax.local_devices()[0].device_kind
-    return {"ucljax": ucljax.__version__, "jax": jax.__version__, "device": kind}
-
-
 def seeds_of(study: Study) -> range:
     """The study's seeds."""
     return range(study.first_seed, study.first_seed + study.seeds)
 
 
 def chunks_of(study: Study, cells: list[Cell], manifest: Manifest) -> list[Chunk]:
-    """The chunks that hold the study's seeds, or its shard's share of them."""
+    """A chunk for each part that holds the study's seeds, or its shard's share of them."""
     by_name = {cell.name: cell for cell in manifest.cells}
     chunks = []
     for cell in cells:
@@ -186,7 +184,7 @@ def chunks_of(study: Study, cells: list[Cell], manifest: Manifest) -> list[Chunk
             cell if cell.pad_to == entry.pad_to else dataclasses.replace(cell, pad_to=entry.pad_to)
         )
         chunks += [
-            Chunk(padded, seeds, width, study.rounds)
+            Chunk(padded, (seeds,), width, study.rounds)
             for seeds, width in entry.chunks(seeds_of(study))
         ]
     index, count = study.shard or (0, 1)

@@ -4,12 +4,12 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-import jax
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 from ucljax.envs.inputs import note
 from ucljax.sweeps.cells import Cell
+from ucljax.sweeps.devices import simulating
 from ucljax.sweeps.runner import Job
 from ucljax.sweeps.sources import RANDOM_FAMILIES
 
@@ -71,7 +71,7 @@ def _introduce(cells: list[Cell], console: Console) -> None:
         repr([cell.options.get(name) for name in family.parameters]): cell for cell in cells
     }
     for cell in distinct.values():
-        with jax.enable_x64(True):
+        with simulating():
             mdp = cell.first_model()
             console.print(
                 "Model: " + ", ".join(f"{k}={v:.8g}" for k, v in inspection.sizes(mdp).items())
@@ -88,7 +88,8 @@ def run_with_progress(job: Job, *, shown: bool = True) -> None:
         if job.pending:
             runs = sum(len(chunk.seeds) for chunk in job.pending)
             console.print(
-                f"Compiling, then simulating {runs:,} runs of {job.study.rounds:,} rounds."
+                f"Compiling, then simulating {runs:,} runs of {job.study.rounds:,} rounds "
+                f"on {job.pool.name}."
             )
             job.prepare()
             if notice := forecast_notice(job):

@@ -16,7 +16,7 @@ import filelock
 import numpy as np
 import pydantic
 
-from ucljax.sweeps.chunks import Arrays, Part
+from ucljax.sweeps.parts import Arrays, Part
 from ucljax.sweeps.study import Scalar
 
 FORMAT_VERSION = 1
@@ -127,13 +127,16 @@ class Store:
             scratch.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
         (self.folder / "parts").mkdir(exist_ok=True)
 
-    def part_path(self, cell: str, seeds: range) -> Path:
-        """Where a chunk's part is kept."""
-        return self.folder / "parts" / cell / f"{seeds.start}-{seeds.stop}.npz"
+    def part_path(self, cell: str, seeds: range, replay: bool = False) -> Path:
+        """Where a part is kept, or the `replay` that will take its place once it is whole."""
+        suffix = "replay" if replay else "npz"
+        return self.folder / "parts" / cell / f"{seeds.start}-{seeds.stop}.{suffix}"
 
-    def read_part(self, cell: str, seeds: range, *, carries: bool = False) -> Part:
-        """A chunk's part. What is absent or fails its checksum counts as not yet run."""
-        path, part = self.part_path(cell, seeds), Part()
+    def read_part(
+        self, cell: str, seeds: range, *, carries: bool = False, replay: bool = False
+    ) -> Part:
+        """What is absent or fails its checksum counts as not yet run."""
+        path, part = self.part_path(cell, seeds, replay), Part()
         with (
             contextlib.suppress(FileNotFoundError, *_DAMAGE),
             path.open("rb") as file,
@@ -149,9 +152,10 @@ class Store:
                 return {n.removeprefix(prefix): read(n) for n in names if n.startswith(prefix)}
 
             identity, *names = read("contents").tolist()
-            if identity != f"{cell}/{path.name}":
+            if identity != f"{cell}/{path.stem}.npz":
                 return part
             totals = group("run.")
+            part.version = int(read("carry_version")) if "carry_version" in names else 1
             part.measured = {
                 int(round_): {name: values[:, i] for name, values in totals.items()}
                 for i, round_ in enumerate(read("rounds"))
@@ -161,18 +165,19 @@ class Store:
                 part.detour, part.detour_end = group("detour.") or None, int(read("detour_end"))
         return part
 
-    def write_part(self, cell: str, seeds: range, part: Part) -> None:
-        """Replace a chunk's part. Hold its lock."""
-        path, rounds = self.part_path(cell, seeds), sorted(part.measured)
+    def write_part(self, cell: str, seeds: range, part: Part, replay: bool = False) -> None:
+        """Replace a part. Hold its lock."""
+        path, rounds = self.part_path(cell, seeds, replay), sorted(part.measured)
         totals = list(part.measured[rounds[0]]) if rounds else []
         arrays: dict[str, Any] = {
             "rounds": np.array(rounds, np.int64),
             "detour_end": part.detour_end,
+            "carry_version": part.version,
             **{f"run.{k}": np.stack([part.measured[r][k] for r in rounds], 1) for k in totals},
             **{f"carry.{name}": array for name, array in (part.carry or {}).items()},
             **{f"detour.{name}": array for name, array in (part.detour or {}).items()},
         }
-        arrays["contents"] = [f"{cell}/{path.name}", *arrays]
+        arrays["contents"] = [f"{cell}/{path.stem}.npz", *arrays]
         path.parent.mkdir(parents=True, exist_ok=True)
         # An .npz, at a faster level of compression than NumPy's own.
         with (

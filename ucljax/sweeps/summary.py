@@ -9,7 +9,7 @@ from ucljax.jsonable import plain
 from ucljax.simulation.ladder import checkpoints
 from ucljax.sweeps import layout
 from ucljax.sweeps.cells import Cell
-from ucljax.sweeps.chunks import Arrays
+from ucljax.sweeps.parts import Arrays
 from ucljax.sweeps.runner import Job
 from ucljax.sweeps.settling import settled
 from ucljax.sweeps.store import cell_name
@@ -103,6 +103,7 @@ def summarise(job: Job, cell: Cell) -> dict[str, Any] | None:
         "finished_seeds": seeds,
         "approximation": ", ".join(approximations) or None,
         "warnings": [message for message, present in faults.items() if present],
+        "device": job.pool.hardware.environment["device"],
         "rounds_per_second": timing.rounds_per_second,
         "compile_seconds": timing.compile_seconds,
     }
