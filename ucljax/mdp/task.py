@@ -94,9 +94,7 @@ class Task(NamedTuple):
 
     def successors_of(self, pair: Integer[Array, ""]) -> Integer[Array, " K"]:
         """The state that each successor of one pair is."""
-        if self.successors is None:
-            return self.listed_states
-        return take(self.successors, pair, axis=1)
+        return self.listed_states if self.successors is None else take(self.successors, pair, 1)
 
     def support_max(self, values: Float[Array, "K #P"]) -> Float[Array, " #P"]:
         """The greatest of `values` over each pair's support."""
