@@ -46,7 +46,7 @@ SPEED = [
     sweeps.overhead,
     sweeps.padding,
     sweeps.memory,
-    sweeps.cluster,
+    sweeps.running.cluster,
     models.sweep_cost,
     models.curves,
     reports.report,

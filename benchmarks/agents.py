@@ -12,7 +12,7 @@ from tests.convex import confidence_set
 from tests.helpers import features_of
 from ucljax.core.forms import seed_kernel
 from ucljax.mdp.features import Features
-from ucljax.sweeps.sources import AGENTS
+from ucljax.sweeps.describing.sources import AGENTS
 
 CASES = {
     "S = A = d = 2": {"states": 2, "actions": 2, "d": 2, "seeds": 512, "rounds": 10_000},

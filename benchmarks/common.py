@@ -16,10 +16,10 @@ import numba
 import numpy as np
 
 from benchmarks import compiled_loop
-from ucljax.sweeps.progress import run_with_progress
-from ucljax.sweeps.runner import open_job
-from ucljax.sweeps.study import Study
-from ucljax.sweeps.summary import summarise
+from ucljax.sweeps.describing.study import Study
+from ucljax.sweeps.running.job import open_job
+from ucljax.sweeps.running.outcome import outcomes
+from ucljax.sweeps.running.progress import run_with_progress
 
 CORES = joblib.cpu_count()
 SIZES = ("states", "actions", "d")
@@ -42,7 +42,7 @@ def product(family, **options):
     """The lines of `ucljax run --json`, in this process. Warm-up is in `compile_seconds`."""
     with open_job(Study.parse({"family": family, **options})) as job:
         run_with_progress(job, shown=False)
-        return [summarise(job, cell) for cell in job.cells]
+        return outcomes(job)
 
 
 def rates(repeats, family, **options):

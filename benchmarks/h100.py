@@ -18,12 +18,12 @@ from ucljax.core import loops as scheduling
 from ucljax.core.forms import LOCKSTEP, form
 from ucljax.simulation import loop
 from ucljax.simulation.run import climb
-from ucljax.sweeps import chunks, layout
-from ucljax.sweeps.cells import cells_of
-from ucljax.sweeps.devices import Hardware
-from ucljax.sweeps.parts import Part
-from ucljax.sweeps.sources import AGENTS
-from ucljax.sweeps.study import Study
+from ucljax.sweeps.describing.cells import cells_of
+from ucljax.sweeps.describing.sources import AGENTS
+from ucljax.sweeps.describing.study import Study
+from ucljax.sweeps.running import chunks, layout
+from ucljax.sweeps.running.devices import Hardware
+from ucljax.sweeps.storing.parts import Part
 
 SEEDS = 65_536
 HARDWARE = Hardware(accelerated=True, memory=60 * 10**9, environment={})

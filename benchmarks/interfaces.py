@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 import ucljax
 from benchmarks.common import CORES, command, ratios, timed
-from ucljax.sweeps.cells import cells_of
-from ucljax.sweeps.sources import AGENTS
-from ucljax.sweeps.study import Study
+from ucljax.sweeps.describing.cells import cells_of
+from ucljax.sweeps.describing.sources import AGENTS
+from ucljax.sweeps.describing.study import Study
 
 # family, options, seeds, rounds
 CASES = [

@@ -16,11 +16,11 @@ import ucljax
 from tests.helpers import KEY, drive, keys, python, run_json, small
 from ucljax.cli.main import main
 from ucljax.envs import gridworld, hard, mixture, riverswim
-from ucljax.sweeps import chunks, devices, pools
-from ucljax.sweeps.runner import open_job
-from ucljax.sweeps.sources import AGENTS
-from ucljax.sweeps.store import Store
-from ucljax.sweeps.study import Study
+from ucljax.sweeps.describing.sources import AGENTS
+from ucljax.sweeps.describing.study import Study
+from ucljax.sweeps.running import chunks, devices, pools
+from ucljax.sweeps.running.job import open_job
+from ucljax.sweeps.storing.store import Store
 
 SINGLE = jnp.float32
 
@@ -125,7 +125,7 @@ def test_a_store_begun_on_a_cpu_fills_a_gpu(monkeypatch, tmp_path, widths, capsy
 def test_a_store_begun_on_a_large_gpu_fits_a_small_one(monkeypatch, tmp_path, widths):
     expected = sweep(rounds=300, seeds=40)
     with monkeypatch.context() as patch:
-        patch.setattr("ucljax.sweeps.layout.part_width", lambda *_: 64)
+        patch.setattr("ucljax.sweeps.running.layout.part_width", lambda *_: 64)
         sweep(rounds=100, seeds=40, out=tmp_path)
     with open_job(Study.parse({"family": "hard", "d": 2, "agent": "uclk"}), dry=True) as job:
         (size,) = job.footprints.values()

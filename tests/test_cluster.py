@@ -13,9 +13,9 @@ import ray
 import xarray as xr
 
 import ucljax
-from ucljax.sweeps.cluster import task_resources
-from ucljax.sweeps.runner import open_job
-from ucljax.sweeps.study import Study
+from ucljax.sweeps.describing.study import Study
+from ucljax.sweeps.running.cluster import task_resources
+from ucljax.sweeps.running.job import open_job
 
 
 @pytest.fixture

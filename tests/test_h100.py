@@ -9,7 +9,7 @@ from benchmarks.h100_model import compile_for_h100, loops
 from tests.helpers import keys
 from ucljax.envs import hard, mixture, riverswim
 from ucljax.simulation.loop import CROWD, TURN
-from ucljax.sweeps.sources import AGENTS
+from ucljax.sweeps.describing.sources import AGENTS
 
 pytestmark = pytest.mark.h100
 

@@ -15,7 +15,7 @@ from tests.helpers import KEY, drive, keys, small
 from ucljax.core import loops
 from ucljax.core.forms import LOCKSTEP, NATIVE, form
 from ucljax.envs import from_tabular, gridworld, hard, mixture
-from ucljax.sweeps.sources import AGENTS
+from ucljax.sweeps.describing.sources import AGENTS
 
 AGENT = ucljax.upac_uclk(0.05)
 SEEDS = 9

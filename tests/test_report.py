@@ -201,6 +201,7 @@ def test_only_stale_files_of_a_report_are_replaced(tmp_path, undrawn):
 def test_a_netcdf_file_and_an_unfinished_store(store, capsys, undrawn):
     assert main(["report", str(shutil.copy(store / "results.nc", store / "copy.nc"))]) == 0
     assert "Unfinished" not in (store / "copy-report" / "report.html").read_text(encoding="utf-8")
+    (store / "results.nc").unlink()
     next(store.glob("parts/*/*.npz")).unlink()
     assert main(["report", str(store), "--out", str(store / "a" / "b")]) == 0
     assert "Unfinished" in (store / "a" / "b" / "report.html").read_text(encoding="utf-8")
@@ -212,7 +213,7 @@ def test_bad_input(store, capsys, undrawn):
     for epsilon in ("0.5", "nan"):
         assert "have 0.1, 1" in refusal(capsys, "report", store, "--epsilon", epsilon)
     assert "in the way" in refusal(capsys, "report", store, "--out", store / "results.nc")
-    for part in store.glob("parts/*/*.npz"):
+    for part in [store / "results.nc", *store.glob("parts/*/*.npz")]:
         part.unlink()
     assert "nothing to report" in refusal(capsys, "report", store)
     assert not (store / "report").exists()

@@ -11,6 +11,7 @@ from scipy import stats
 import ucljax
 from tests.synthetic import dataset, grid, law, three_lines
 from ucljax.report import results, statistics
+from ucljax.sweeps import summary
 
 STORE = Path(__file__).parent / "data" / "format-1"
 
@@ -88,7 +89,7 @@ def test_few_seeds_or_rare_mistakes_give_no_interval():
 
 
 def test_a_cell_equals_numpy_and_scipy(monkeypatch):
-    monkeypatch.setattr(results, "_SEEDS_AT_ONCE", 64)
+    monkeypatch.setattr(summary, "_SEEDS_AT_ONCE", 64)
     data = dataset([{}], seeds=200)
     data["covered"][0, :15, 3:] = 0
     found = statistics(data.isel(seed=slice(None, None, -1)), epsilon=0.01)
@@ -160,7 +161,7 @@ def test_an_unfinished_study_says_so():
     found = statistics(data)
     assert [(c["seeds"], c["rounds"]) for c in found["cells"]] == [(32, 1e6), (32, 1e3), (10, 1e6)]
     assert "cells: scale = 0.1)" in warned(found, "nothing has been measured")[0]
-    assert "cells: scale = 0.5; scale = 0.2)" in warned(found, "came furthest")[0]
+    assert "cells: scale = 0.5; scale = 0.2)" in warned(found, "are missing")[0]
     # A count that was still growing at round 1,000 says nothing beside one at 10⁶.
     assert [row["regret"]["value"] is None for row in found["differences"]] == [True, False]
 

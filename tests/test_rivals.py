@@ -22,7 +22,7 @@ from tests.helpers import (
 from ucljax.core.forms import unfusible
 from ucljax.envs import from_tabular, gridworld, hard, riverswim
 from ucljax.simulation.loop import play_until
-from ucljax.sweeps.sources import AGENTS
+from ucljax.sweeps.describing.sources import AGENTS
 
 # Scales at which each agent learns `hard` within a few thousand rounds.
 SCALES = dict.fromkeys(AGENTS, 0.1) | {"uclk-plus": 0.003}

@@ -8,6 +8,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,8 +18,9 @@ from numpy.testing import assert_allclose
 import ucljax
 from tests.helpers import output_of, python, refusal, run_json
 from ucljax.cli.main import main
-from ucljax.sweeps import pools, runner
-from ucljax.sweeps.store import Store
+from ucljax.sweeps.running import pools
+from ucljax.sweeps.running.job import Job
+from ucljax.sweeps.storing.store import Store
 
 sweep = functools.partial(ucljax.sweep, "hard", d=3, seeds=8, rounds=1000, progress=False)
 HARD = ("hard", "--d", 3, "--seeds", 8, "--rounds", 1000)
@@ -33,13 +35,13 @@ def out(tmp_path):
 @pytest.fixture
 def played(monkeypatch):
     """The rounds that each stored slice played."""
-    rounds, write = [], runner.Job.run
+    rounds, write = [], Job.run
 
     def counted(job, *arguments):
         write(job, *arguments)
         rounds.append(sum(timing.rounds for timing in job.timings.values()))
 
-    monkeypatch.setattr(runner.Job, "run", counted)
+    monkeypatch.setattr(Job, "run", counted)
     return rounds
 
 
@@ -57,19 +59,42 @@ def test_xarray_opens_it_alone(out):
         xr.testing.assert_identical(alone, data)
     xr.testing.assert_identical(ucljax.load(out / "results.nc"), data)
     xr.testing.assert_equal(data, sweep(gamma=[0.8, 0.9]))
-    assert (data.attrs["format_version"], data.attrs["device"]) == (1, "cpu")
+    assert (data.attrs["format_version"], data.attrs["device"]) == (2, "cpu")
     assert data.attrs["ucljax_version"] == ucljax.__version__
     assert json.loads(data.attrs["study"])["settings"]["family"] == "hard"
 
 
-@pytest.mark.parametrize("without", ["nothing", "results.nc", "parts"])
-def test_the_stored_sample_opens_whole(out, without):
-    shutil.copytree(SAMPLE, out, ignore=shutil.ignore_patterns(without))
+@pytest.mark.filterwarnings("ignore:.*Missing or damaged")
+@pytest.mark.parametrize("without", ["nothing", "results.nc", "parts", "ucljax-store.json"])
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE.with_name("format-2")], ids=["1", "2"])
+def test_the_stored_samples_open_whole(out, sample, without):
+    shutil.copytree(sample, out, ignore=shutil.ignore_patterns(without))
     data = ucljax.load(out)
     assert dict(data.sizes) == {"gamma": 2, "seed": 2, "round": 15, "epsilon": 2, "level": 40}
-    with xr.open_dataset(SAMPLE / "results.nc") as stored:
+    with xr.open_dataset(sample / "results.nc") as stored:
         xr.testing.assert_equal(data, stored)
     assert data["mistakes"].isel(round=-1, epsilon=0).values.tolist() == [[24, 30], [100, 83]]
+
+
+def test_a_stopped_extension_of_format_1_hides_nothing(out, monkeypatch):
+    shutil.copytree(SAMPLE, out)
+    monkeypatch.setattr(Job, "prepare", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        sweep(out=out, gamma=[0.8, 0.9], seeds=3, epsilon=[0.1, 1], radius_scale=0.1)
+    data = ucljax.load(out)
+    assert data.attrs["format_version"] == 2
+    with xr.open_dataset(SAMPLE / "results.nc") as stored:
+        xr.testing.assert_equal(data.sel(round=stored["round"], seed=stored["seed"]), stored)
+
+
+def test_a_lost_part_is_named_by_export_and_report(out, capsys):
+    sweep(out=out)
+    (out / "results.nc").unlink()
+    parts(out)[3].unlink()
+    assert main(["export", str(out), str(out / "last.csv"), "--last"]) == 0
+    assert "3-4.npz (some of its results are lost)" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="3-4.npz"):
+        assert "3-4.npz" in ucljax.report.statistics(ucljax.load(out))["warnings"][0]
 
 
 def test_the_stored_sample_extends_like_a_new_run(out):
@@ -188,7 +213,8 @@ def test_lengthening_from_off_the_ladder_is_exact(out, leap, carries):
     sweep(out=out, rounds=20_000, carries=carries, **options)
     assert any("carry.round" in np.load(path) for path in parts(out)) == carries
     sweep(out=out, rounds=50_000, **options)
-    xr.testing.assert_equal(ucljax.load(out), sweep(rounds=50_000, **options))
+    expected = sweep(rounds=50_000, **options)
+    xr.testing.assert_equal(ucljax.load(out).drop_sel(round=20_000), expected)
 
 
 @pytest.mark.parametrize("leap", [0, 1])
@@ -224,22 +250,22 @@ def test_other_files_are_never_overwritten(out, capsys):
     assert contents(out) == {out / "results.nc": b"mine"}
 
 
-def test_a_dataset_without_its_parts_is_never_overwritten(out, capsys):
-    sweep(out=out)
+def test_a_dataset_without_its_parts_loses_nothing(out):
+    before = sweep(out=out)
     shutil.rmtree(out / "parts")
-    before = contents(out)
-    assert "only copy" in refusal(capsys, "run", *HARD, "--gamma", 0.5, "--out", out)
-    assert contents(out) == before
+    sweep(out=out, gamma=0.5)
+    with pytest.warns(UserWarning, match="0-1.npz .results.nc has its results"):
+        xr.testing.assert_equal(ucljax.load(out).sel(gamma=0.9), before)
 
 
 def test_a_newer_format_is_refused(out):
     shutil.copytree(SAMPLE, out)
-    (out / "ucljax-store.json").write_text('{"format_version": 2}')
+    (out / "ucljax-store.json").write_text('{"format_version": 3}')
     with pytest.raises(ValueError, match="upgrade"):
         ucljax.load(out)
 
 
-def test_damaged_files_are_found_and_redone(out, played):
+def test_damaged_files_are_found_and_redone(out, played, recwarn):
     expected, paths = sweep(out=out), parts(out)
     paths[0].write_bytes(b"")
     paths[1].write_bytes(paths[1].read_bytes()[:-50])
@@ -250,6 +276,7 @@ def test_damaged_files_are_found_and_redone(out, played):
     (out / "ucljax-store.json").write_text("{")
     xr.testing.assert_equal(sweep(out=out), expected)
     assert played == [8000, 4000]
+    assert sum("is damaged" in str(warning.message) for warning in recwarn) == 4
     (out / "results.nc").write_bytes(b"junk")
     xr.testing.assert_equal(ucljax.load(out), expected)
 
@@ -280,9 +307,7 @@ def test_shards_are_disjoint_and_missing_runs_are_not_zeros(out, capsys, played)
 def test_a_full_disk_loses_nothing(out, capsys, monkeypatch):
     before = sweep(out=out)
 
-    def full(*arguments, **options):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
+    full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
     with monkeypatch.context() as patch:
         patch.setattr(np, "save", full)
         assert main(["run", *map(str, HARD), "--rounds", "2000", "--out", str(out)]) == 1
@@ -302,7 +327,10 @@ def uninterrupted():
 
 
 def start_long(out):
-    script = "import sys; from ucljax.cli.main import main; from ucljax.sweeps import pools\n"
+    script = "import signal, sys; from ucljax.cli.main import main\n"
+    script += "from ucljax.sweeps.running import pools\n"
+    # A shell starts its background jobs with SIGINT ignored.
+    script += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     script += "pools.SLICE_SECONDS = 0.2; sys.exit(main())"
     return python(
         "-c", script, "run", "hard", "--d", 3, "--seeds", 2, "--rounds", "4e6", "--out", out

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from numpy.testing import assert_allclose
 
-from ucljax.sweeps.cells import cells_of
-from ucljax.sweeps.study import Study, options_of
+from ucljax.sweeps.describing.cells import cells_of
+from ucljax.sweeps.describing.study import Study, options_of
 
 ROOT = Path(__file__).parents[1]
 

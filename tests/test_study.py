@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ucljax.sweeps.study import Study, options_of
+from ucljax.sweeps.describing.study import Study, options_of
 
 CLEAN = 'family = "hard"\nd = [3, 4]\nradius_scale = [0.1]\nseeds = 1000\ndtype = "float64"\n'
 

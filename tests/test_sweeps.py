@@ -13,12 +13,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ucljax
 from tests.helpers import output_of, python, refusal, run_json
 from ucljax.simulation.ladder import checkpoints
-from ucljax.sweeps import chunks
-from ucljax.sweeps.chunks import Chunk
-from ucljax.sweeps.fingerprints import fingerprint
-from ucljax.sweeps.runner import open_job
-from ucljax.sweeps.study import Study
-from ucljax.sweeps.timing import Trial
+from ucljax.sweeps.describing.fingerprints import fingerprint
+from ucljax.sweeps.describing.study import Study
+from ucljax.sweeps.running import chunks
+from ucljax.sweeps.running.chunks import Chunk
+from ucljax.sweeps.running.job import open_job
+from ucljax.sweeps.running.timing import Trial
 
 sweep = functools.partial(ucljax.sweep, seeds=8, rounds=100, progress=False)
 
@@ -53,7 +53,7 @@ def test_many_d_share_few_programs():
 
 
 def test_padded_cells_equal_unpadded_ones(monkeypatch):
-    monkeypatch.setattr("ucljax.sweeps.cells._BUCKETS", 1)
+    monkeypatch.setattr("ucljax.sweeps.describing.cells._BUCKETS", 1)
     options = {"states": 3, "actions": 2, "radius_scale": 0.05, "rounds": 1000}
     padded, alone = sweep("mixture", d=[2, 5], **options).sel(d=2), sweep("mixture", d=2, **options)
     assert_array_equal(padded["mistakes"], alone["mistakes"])
@@ -156,7 +156,7 @@ def test_all_devices_are_used_and_agree(capsys, monkeypatch):
     script = f"""
 import jax
 from ucljax.cli.main import main
-from ucljax.sweeps import chunks
+from ucljax.sweeps.running import chunks
 used, step = set(), chunks._step
 def spy(*arguments):
     result = step(*arguments)

@@ -44,7 +44,7 @@ from .simulation.run import Run as Run
 from .simulation.run import measure as measure
 from .simulation.run import simulate as simulate
 from .sweeps.api import sweep as sweep
-from .sweeps.dataset import load as load
-from .sweeps.export import export_csv as export_csv
+from .sweeps.storing.dataset import load as load
+from .sweeps.storing.export import export_csv as export_csv
 
 __version__: str

@@ -7,10 +7,10 @@ import numpy as np
 
 from ucljax.cli.context import allow_local_modules
 from ucljax.envs.inspection import facts, trap_notice
-from ucljax.sweeps.cells import cells_of
-from ucljax.sweeps.devices import hardware, simulating
-from ucljax.sweeps.layout import check_model_fits
-from ucljax.sweeps.study import Study
+from ucljax.sweeps.describing.cells import cells_of
+from ucljax.sweeps.describing.study import Study
+from ucljax.sweeps.running.devices import hardware, simulating
+from ucljax.sweeps.running.layout import check_model_fits
 
 
 def command(source: str, json: bool, **options: Any) -> int:

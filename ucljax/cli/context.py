@@ -1,9 +1,42 @@
 """Process-wide settings, which only the command line may change."""
 
+import codecs
+import io
+import os
+import re
 import sys
 from pathlib import Path
+from typing import Any
 
-import platformdirs
+_PLAIN = {"ε": "e", "δ": "d", "γ": "g", "≥": ">", "≈": "~", "−": "-", "±": "~"}
+
+
+def tolerate_any_encoding() -> None:
+    """Print stand-ins for the symbols that standard output cannot encode."""
+
+    def stand_in(error: Any) -> tuple[str, int]:
+        return _PLAIN.get(error.object[error.start], "?"), error.start + 1
+
+    codecs.register_error("ucljax", stand_in)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="ucljax")
+
+
+def quieten_old_jax() -> None:
+    """The JAX of Python 3.11 logs false alarms of SIGILL for each cached program (jax 38445)."""
+    if sys.version_info < (3, 12):
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def mended_cache(warning: str) -> bool:
+    """Delete the cached programs that a warning says are unreadable, as JAX never replaces one."""
+    if found := re.match(
+        r"Error reading persistent compilation cache entry for '([^']+)'", warning
+    ):
+        folder = Path(sys.modules["jax"].config.values["jax_compilation_cache_dir"])
+        for path in folder.glob(re.sub(r"[^\w-]", "?", found[1]) + "-*"):
+            path.unlink(missing_ok=True)
+    return bool(found)
 
 
 def allow_local_modules(source: str) -> None:
@@ -21,6 +54,7 @@ def leave_accelerators_alone() -> None:
 def cache_programs() -> None:
     """Keep compiled programs for later commands, in the user's own cache folder by default."""
     import jax
+    import platformdirs
 
     if not jax.config.values["jax_compilation_cache_dir"]:
         # Cached programs are executable, so nobody else may write to their folder.

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ucljax.sweeps.dataset import load
-from ucljax.sweeps.export import export_csv
+from ucljax.sweeps.storing.dataset import load
+from ucljax.sweeps.storing.export import export_csv
 
 
 def command(results: str, csv: str, last: bool) -> int:

@@ -3,20 +3,24 @@
 import argparse
 import functools
 import importlib
+import re
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from types import FrameType
+from typing import Any
 
 import ucljax
+from ucljax.cli.context import mended_cache, quieten_old_jax, tolerate_any_encoding
 
 _SOURCES = "mixture, hard, gridworld, riverswim, sixarms, MODEL.npz, gym:ID, module:function"
 _RUN_HELP = "Options marked * take comma lists and ranges (4,8 or 2..32), which span a grid."
 
 
 def _add_study_options(parser: argparse.ArgumentParser) -> None:
-    from ucljax.sweeps.study import Axes, Study
+    from ucljax.sweeps.describing.study import Axes, Study
 
     groups = {name: parser.add_argument_group(name) for name in ("model", "agent", "run", "output")}
     for name, field in Study.model_fields.items():
@@ -84,9 +88,24 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt(number)
 
 
-def _show_once() -> Callable[..., None]:
+def _show_once() -> Callable[..., Any]:
     show = functools.cache(lambda text: print(f"ucljax: note: {text}", file=sys.stderr))
-    return lambda message, *where: show(str(message))
+    return lambda message, *where: mended_cache(str(message)) or show(str(message))
+
+
+def _is_the_users(error: BaseException, arguments: Sequence[str]) -> bool:
+    """Whether an exception arose in the user's own code, and not in a refusal of ours."""
+    from ucljax.sweeps.describing.fingerprints import is_library_file
+
+    named = {*re.findall(r"(\w+)[\w.]*:", " ".join(arguments))} - {"ucljax"}
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        file = frame.f_globals.get("__file__")
+        if package == "ucljax":
+            break
+        if package in named or (file and not is_library_file(file)):
+            return True
+    return False
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -94,12 +113,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     options = vars(_parser(arguments).parse_args(arguments))
     command = options.pop("command")
+    tolerate_any_encoding()
+    quieten_old_jax()
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_once()
             return int(importlib.import_module(f"ucljax.cli.{command}").command(**options))
     except (ValueError, MemoryError, OSError) as error:
+        if _is_the_users(error, arguments):
+            raise
         print(f"ucljax: {error}", file=sys.stderr)
         return 1 if isinstance(error, OSError) else 2
     except KeyboardInterrupt as interrupt:

@@ -7,8 +7,8 @@ from typing import Any
 
 from ucljax.report.labels import QUANTITIES, describe, exponent_text
 from ucljax.report.page import PAGE, write_report
-from ucljax.sweeps.dataset import load
-from ucljax.sweeps.store import DATASET
+from ucljax.sweeps.storing.dataset import load
+from ucljax.sweeps.storing.store import DATASET
 
 
 def _default_folder(results: Path) -> Path:

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from ucljax.cli.context import allow_local_modules, cache_programs, leave_accelerators_alone
-from ucljax.sweeps.study import Study, options_of
+from ucljax.sweeps.describing.study import Study, options_of, overridden
 
 
 def _flag(options: dict[str, Any], name: str) -> bool:
@@ -18,10 +18,10 @@ def _flag(options: dict[str, Any], name: str) -> bool:
 
 def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any) -> int:
     """Run a study and print its summary."""
-    given = options_of(source, [*Study.model_fields, "json", "dry_run", "report"]) | options
+    given = options_of(source, [*Study.model_fields, "json", "dry_run", "report"])
     json, dry_run = _flag(given, "json") or json, _flag(given, "dry_run") or dry_run
     report = _flag(given, "report") or report
-    study = Study.parse(given)
+    study = overridden(given, options)
     if report and not study.out:
         raise ValueError("report needs --out, the store that the report is written into")
     allow_local_modules(source)
@@ -30,9 +30,9 @@ def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any
         leave_accelerators_alone()
 
     from ucljax.cli import tables
-    from ucljax.sweeps.progress import run_with_progress
-    from ucljax.sweeps.runner import open_job
-    from ucljax.sweeps.summary import summarise
+    from ucljax.sweeps.running.job import open_job
+    from ucljax.sweeps.running.outcome import outcomes
+    from ucljax.sweeps.running.progress import run_with_progress
 
     with open_job(study, dry=dry_run) as job:
         if dry_run:
@@ -41,7 +41,7 @@ def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any
             print(jsonlib.dumps(outlook) if json else tables.describe(outlook))
             return 0
         run_with_progress(job)
-        summaries = [summary for cell in job.cells if (summary := summarise(job, cell))]
+        summaries = outcomes(job)
 
     if json:
         for summary in summaries:

@@ -6,10 +6,9 @@ from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 
-from ucljax.sweeps import layout
-from ucljax.sweeps.progress import duration
-from ucljax.sweeps.runner import Job
-from ucljax.sweeps.store import cell_name
+from ucljax.simulation.ladder import checkpoints
+from ucljax.sweeps.running.job import Job
+from ucljax.sweeps.running.progress import duration
 
 Summary = dict[str, Any]
 
@@ -102,11 +101,8 @@ def print_summaries(summaries: list[Summary]) -> None:
 def outlook(job: Job) -> Summary:
     """The size of a prepared job."""
     study = job.study
-    per_seed = (
-        2 * layout.result_bytes(cell, study.rounds)
-        + study.carries * job.footprints[cell_name(cell.options)].carry
-        for cell in job.cells
-    )
+    rounds, sizes = len(checkpoints(study.rounds)), job.footprints.values()
+    per_seed = (2 * rounds * size.checkpoint + study.carries * size.carry for size in sizes)
     return {
         "cells": len(job.cells),
         "runs": len(job.cells) * study.seeds,

@@ -12,7 +12,8 @@ from ucljax.report.drawing import legible
 from ucljax.report.inference import fitted_quantities
 from ucljax.report.labels import QUANTITIES
 from ucljax.report.lines import GAP, Line, envelopes, gaps_differ, lines_along, rivals
-from ucljax.report.results import Cell, Options, Results, groups
+from ucljax.report.results import Results, groups
+from ucljax.sweeps.summary import Cell, Options
 
 _MOST_PANELS = 4
 _MOST_FIGURES = 32  # drawing takes most of the time of a report

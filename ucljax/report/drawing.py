@@ -14,10 +14,11 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.lines import Line2D
 
-from ucljax.report.intervals import Estimate
 from ucljax.report.labels import labels, number, scientific, short
 from ucljax.report.lines import is_number
-from ucljax.report.results import Options, Results, varying
+from ucljax.report.results import Results, varying
+from ucljax.sweeps.intervals import Estimate
+from ucljax.sweeps.summary import Options
 
 # Okabe and Ito's palette, without the yellow that fades on white. Markers repeat the distinction.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")

@@ -10,10 +10,11 @@ from matplotlib.axes import Axes
 
 from ucljax.report.drawing import Canvas, literal, scale_for
 from ucljax.report.inference import LAWS, fit, fitted_quantities
-from ucljax.report.intervals import Estimate
 from ucljax.report.labels import QUANTITIES, coverage_text, exponent_text, labels, number
 from ucljax.report.lines import GAP, Line, envelopes, gaps_differ, lines_along
-from ucljax.report.results import ROLLOUT_RANGE, Cell, Results, groups, results_of, varying
+from ucljax.report.results import Results, groups, results_of, varying
+from ucljax.sweeps.intervals import Estimate
+from ucljax.sweeps.summary import ROLLOUT_RANGE, Cell
 
 Data = xr.Dataset | Results
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ucljax.sweeps.store import replacing
+from ucljax.sweeps.storing.store import replacing
 
 _RECORD = ".ucljax-report.json"  # the names of the files that a report wrote
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.stats import DegenerateDataWarning
 
-from ucljax.report.intervals import LEAST_BOOTSTRAP_SEEDS, MISSING, Estimate, bootstrapped
 from ucljax.report.labels import describe, number
 from ucljax.report.lines import GAP, Line, gaps_differ
-from ucljax.report.results import TOTALS, Cell, Results, shared_seeds, varying
+from ucljax.report.results import Results, shared_seeds, varying
+from ucljax.sweeps.intervals import LEAST_BOOTSTRAP_SEEDS, MISSING, Estimate, bootstrapped
+from ucljax.sweeps.summary import TOTALS, Cell
 
 # option: (the variable of the power law, the theorem's exponents)
 LAWS: dict[str, tuple[str, tuple[int, ...]]] = {

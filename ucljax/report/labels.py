@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ucljax.report.intervals import Estimate
-from ucljax.report.results import Cell, Options, Results, varying
+from ucljax.report.results import Results, varying
+from ucljax.sweeps.intervals import Estimate
+from ucljax.sweeps.summary import Cell, Options
 
 QUANTITIES = {"mistakes": "mistakes", "suboptimal": "suboptimal rounds", "regret": "regret"}
 

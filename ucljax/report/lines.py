@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ucljax.report.results import Cell, Options, Results, groups, varying
+from ucljax.report.results import Results, groups, varying
+from ucljax.sweeps.summary import Cell, Options
 
 GAP = "smallest_gap"
 GAP_TOLERANCE = 1.05  # the largest ratio of gaps that count as the same

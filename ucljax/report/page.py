@@ -18,7 +18,7 @@ from ucljax.report.contents import Topic, topics
 from ucljax.report.folder import replace_files
 from ucljax.report.results import Results, results_of
 from ucljax.report.summary import statistics
-from ucljax.sweeps.export import as_text
+from ucljax.sweeps.storing.export import as_text
 
 PAGE = "report.html"
 

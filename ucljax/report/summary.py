@@ -1,6 +1,6 @@
 """The statistics of a study, as plain JSON."""
 
-import functools
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +9,13 @@ import xarray as xr
 
 from ucljax.jsonable import plain
 from ucljax.report.inference import LAWS, difference, fit, fitted_quantities
-from ucljax.report.intervals import CONFIDENCE, quantile_ranks
 from ucljax.report.labels import labels
 from ucljax.report.lines import GAP, envelopes, lines_along, rivals
-from ucljax.report.results import ROLLOUT_RANGE, TOTALS, Cell, Results, results_of
+from ucljax.report.results import Results, results_of
+from ucljax.sweeps.intervals import CONFIDENCE, quantile_ranks
+from ucljax.sweeps.summary import ROLLOUT_RANGE, TOTALS, Cell
 
 _NAMED_CELLS = 4
-
-_FAULT_NOTICES = {
-    "unconverged_plans": "Some plans did not converge",
-    "overflow": "Samples overflowed the stack of levels",
-    "empty_sets": "Some plans met an empty confidence set",
-}
 
 
 def _coverage(cell: Cell) -> dict[str, float]:
@@ -60,10 +55,6 @@ def _approximations(results: Results) -> list[str]:
     ]
 
 
-def _met(fault: str, cell: Cell) -> bool:
-    return bool(np.nansum(cell.finals.get(fault, 0)))
-
-
 def _warnings(results: Results, names: list[str], unstarted: list[str]) -> list[str]:
     def where(test: Callable[[Cell], Any]) -> list[str]:
         return [name for name, cell in zip(names, results.cells, strict=False) if test(cell)]
@@ -71,14 +62,13 @@ def _warnings(results: Results, names: list[str], unstarted: list[str]) -> list[
     def ranks(cell: Cell) -> np.ndarray:
         return np.isnan(quantile_ranks(len(cell.seeds), cell.delta))
 
+    faults = collections.defaultdict(list)
+    for name, cell in zip(names, results.cells, strict=False):
+        for fault in cell.faults:
+            faults[fault].append(name)
     affected = {
         "Unfinished: nothing has been measured": unstarted,
-        "Unfinished: only the seeds that came furthest are shown": where(
-            lambda c: len(c.seeds) < c.planned_seeds or c.rounds[-1] < c.planned_rounds
-        ),
-        "Broken seeds met a NaN or an infinity, so there are no results": where(
-            lambda c: c.broken_seeds
-        ),
+        **faults,
         "Lost coverage: under 1−δ of the seeds kept it, so the theorem does not apply": where(
             lambda c: c.lost_coverage
         ),
@@ -92,9 +82,8 @@ def _warnings(results: Results, names: list[str], unstarted: list[str]) -> list[
         "Too few seeds to bound the 1−δ quantile from above, which needs about 3.7/δ": where(
             lambda c: not ranks(c)[0] and ranks(c)[2]
         ),
+        "Some plans met an empty confidence set": where(lambda c: c.count("empty_sets")),
     }
-    for fault, notice in _FAULT_NOTICES.items():
-        affected[notice] = where(functools.partial(_met, fault))
 
     def listed(cells: list[str]) -> str:
         if len(cells) == len(names):
@@ -102,7 +91,8 @@ def _warnings(results: Results, names: list[str], unstarted: list[str]) -> list[
         rest = f"; and {len(cells) - _NAMED_CELLS:,} more" if len(cells) > _NAMED_CELLS else ""
         return f"in {len(cells):,} of {len(names):,} cells: {'; '.join(cells[:_NAMED_CELLS])}{rest}"
 
-    return [f"{notice} ({listed(cells)})." for notice, cells in affected.items() if cells]
+    notices = [f"{notice} ({listed(cells)})." for notice, cells in affected.items() if cells]
+    return [*filter(None, [results.attributes.get("damage")]), *notices]
 
 
 def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> dict[str, Any]:

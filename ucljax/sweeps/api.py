@@ -7,13 +7,12 @@ from typing import Any
 
 import xarray as xr
 
-from ucljax.names import tidy_keys
-from ucljax.sweeps import dataset, layout
-from ucljax.sweeps.progress import run_with_progress
-from ucljax.sweeps.runner import open_job
-from ucljax.sweeps.store import cell_name
-from ucljax.sweeps.study import Study, options_of
-from ucljax.sweeps.summary import summarise
+from ucljax.simulation.ladder import checkpoints
+from ucljax.sweeps.describing.study import Study, options_of, overridden
+from ucljax.sweeps.running.job import open_job
+from ucljax.sweeps.running.outcome import outcomes
+from ucljax.sweeps.running.progress import run_with_progress
+from ucljax.sweeps.storing import dataset
 
 
 def sweep(
@@ -31,26 +30,19 @@ def sweep(
         >>> data["mistakes"].dims
         ('d', 'seed', 'round', 'epsilon')
     """
-    known = Study.model_fields
-    study = Study.parse(options_of(family, known) | tidy_keys(options, known))
+    study = overridden(options_of(family, Study.model_fields), options)
     with open_job(study) as job:
         run_with_progress(job, shown=progress)
-        for cell in job.cells:
-            for warning in (summarise(job, cell) or {}).get("warnings", []):
-                warnings.warn(f"{cell.options}: {warning}", stacklevel=2)
-
+        for line in outcomes(job):
+            for warning in line["warnings"]:
+                warnings.warn(f"{line['config']}: {warning}", stacklevel=2)
         # The same call gives the same dataset, whatever else the store holds.
-        stored = {cell.name: cell for cell in job.manifest.cells}
-        cells = [
-            stored[cell_name(cell.options)].model_copy(update={"rounds": study.rounds})
-            for cell in job.cells
-        ]
-        own = job.manifest.model_copy(update={"cells": cells, "listed": bool(study.cell)})
-        seeds = layout.seeds_of(study)
-        spans = (span for cell in cells for span in cell.spans)
-        whole = own == job.manifest and all(
-            seeds.start <= a and b <= seeds.stop for a, b, _ in spans
+        own = job.manifest.model_copy(
+            update={"cells": job.own_entries(), "listed": bool(study.cell)}
         )
-        return (
-            dataset.load(study.out) if study.out and whole else dataset.view(job.store, own, seeds)
-        )
+        if study.out and own == job.manifest:
+            data = dataset.load(study.out)
+            asked = study.seeds, len(checkpoints(study.rounds))
+            if (data.sizes["seed"], data.sizes["round"]) == asked:
+                return data
+        return dataset.view(job.store, own, study.seed_range)

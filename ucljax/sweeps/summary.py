@@ -1,110 +1,191 @@
-"""A cell's results at its last round, over seeds."""
+"""One cell's results over seeds. The terminal, the JSON and the page all read them from here."""
 
+import dataclasses
+import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ucljax.jsonable import plain
-from ucljax.simulation.ladder import checkpoints
-from ucljax.sweeps import layout
-from ucljax.sweeps.cells import Cell
-from ucljax.sweeps.parts import Arrays
-from ucljax.sweeps.runner import Job
-from ucljax.sweeps.settling import settled
-from ucljax.sweeps.store import cell_name
+from ucljax.sweeps.intervals import MISSING, Estimate, mean_of, quantile_of, share_of
+from ucljax.sweeps.measurements import MEASUREMENTS
+from ucljax.sweeps.storing.grid import last_column
+from ucljax.sweeps.storing.manifest import StoredCell
 
+Options = dict[str, Any]
+
+TOTALS = ("mistakes", "suboptimal", "regret")
+ROLLOUT_RANGE = ("mistakes_low", "mistakes_high")
+
+_DEFAULT_DELTA = 0.05  # for an agent that has none
+_SETTLED_GROWTH = 0.01
 _UNDECIDED_SHARE = 0.1
-_COUNTS = ("mistakes", "suboptimal")
+_SEEDS_AT_ONCE = 4096
 
 
-def _finished(job: Job, cell: Cell) -> Arrays:
-    """Totals of the study's finished seeds, with the counts of a decade before."""
-    rounds, wanted = job.study.rounds, layout.seeds_of(job.study)
-    before = max((c for c in checkpoints(rounds) if 10 * c <= rounds), default=None)
-    stored = next(c for c in job.manifest.cells if c.options == cell.options)
-    pieces = []
-    for seeds, _ in stored.chunks(wanted):
-        measured = job.store.read_part(stored.name, seeds).measured
-        if rounds in measured:
-            totals = {name: v for name, v in measured[rounds].items() if name != "level_samples"}
-            totals |= {f"earlier_{name}": measured[before][name] for name in _COUNTS if before}
-            rows = [seed in wanted for seed in seeds]
-            pieces.append({name: values[rows] for name, values in totals.items()})
-    return {name: np.concatenate([p[name] for p in pieces]) for name in (pieces or [{}])[0]}
+def settled(final: np.ndarray, decade_before: np.ndarray) -> np.ndarray:
+    """Whether the last decade of rounds added under 1% to a mean count."""
+    return (final == decade_before) | (final < (1 + _SETTLED_GROWTH) * decade_before)
 
 
-def summarise(job: Job, cell: Cell) -> dict[str, Any] | None:
-    """One cell's line of `--json`; None if no seed of it has finished."""
-    study, totals = job.study, _finished(job, cell)
-    if not totals:
-        return None
-    seeds, broken = len(totals["regret"]), ~np.isfinite(totals["regret"])
+@dataclasses.dataclass(eq=False)
+class Cell:
+    """The seeds of one cell that reached its last measured round."""
 
-    def mean(name: str) -> np.ndarray:
-        return totals[name].mean(axis=0) * (math.nan if broken.any() else 1)
+    options: Options
+    seeds: np.ndarray
+    rounds: np.ndarray
+    planned_seeds: int
+    planned_rounds: int
+    epsilons: np.ndarray
+    broken_seeds: int  # any one voids every mean
+    finals: dict[str, np.ndarray]  # each measurement by seed, at the last round
+    earlier_mistakes: np.ndarray  # by seed, a decade before
+    curves: dict[str, Estimate]  # means by round
+    level_samples: Estimate
+    column: int = 0  # of the chosen ε
 
-    def error(name: str) -> np.ndarray:
-        if seeds == 1 or broken.any():
-            return mean(name) * math.nan
-        return totals[name].std(axis=0, ddof=1) / math.sqrt(seeds)
+    @property
+    def delta(self) -> float:
+        """δ."""
+        return float(self.options.get("delta", _DEFAULT_DELTA))
 
-    def is_settled(name: str) -> np.ndarray:
-        earlier = f"earlier_{name}"
-        return settled(mean(name), mean(earlier) if earlier in totals else mean(name) * math.nan)
+    @property
+    def gaps(self) -> np.ndarray:
+        """Each seed's smallest gap."""
+        return self.finals["smallest_gap"]
 
-    unconverged, overflow = totals["unconverged_plans"].sum(), totals["overflow"].sum(dtype=float)
-    faults = {
-        f"{broken.sum()} seeds met a NaN or an infinity, so there are no means": broken.any(),
-        f"{unconverged} plans did not converge; raise --tol": unconverged,
-        f"{overflow:.0f} samples overflowed the stack of levels; raise --levels": overflow,
-        f"only {seeds} of {study.seeds} seeds have finished": seeds < study.seeds,
-    }
-    rollout, approximations = {}, [f"leap {cell.leap:g}"] if cell.leap else []
-    if cell.rollout:
-        names = ("mistakes_low", "mistakes_high", "policy_mistakes", "policy_regret")
-        rollout = {f"mean_{name}": mean(name) for name in names}
-        approximations.append(f"rollout of {cell.rollout.forks} forks")
-        undecided = mean("mistakes_high") - mean("mistakes_low")
-        noisy = np.array(cell.epsilons)[undecided > _UNDECIDED_SHARE * mean("mistakes")]
-        message = (
-            f"at epsilon = {', '.join(f'{e:.3g}' for e in noisy)}, rollout noise leaves over "
-            f"{_UNDECIDED_SHARE:.0%} of the count undecided; raise --rollout-forks"
+    def _sound(self, name: str) -> np.ndarray:
+        return self.finals.get(name, self.gaps * math.nan) * (math.nan if self.broken_seeds else 1)
+
+    def average(self, name: str) -> np.ndarray:
+        """A measurement's mean at the last round."""
+        return self._sound(name).mean(axis=0)
+
+    def error(self, name: str) -> np.ndarray:
+        """The standard error of that mean."""
+        return self._sound(name).std(axis=0) / (math.sqrt(len(self.seeds) - 1) or math.nan)
+
+    def count(self, name: str) -> int:
+        """A count's sum over seeds."""
+        return int(np.nansum(self.finals.get(name, 0)))
+
+    @property
+    def faults(self) -> list[str]:
+        """What keeps the results from being ordinary ones."""
+        low, high = map(self.average, ROLLOUT_RANGE)
+        noisy = self.epsilons[high - low > _UNDECIDED_SHARE * self.average("mistakes")]
+        unfinished = len(self.seeds) < self.planned_seeds or self.rounds[-1] < self.planned_rounds
+        found = {
+            "Unfinished: some seeds or rounds are missing": unfinished,
+            "Broken seeds met a NaN or an infinity, so there are no means": self.broken_seeds,
+            "Some plans did not converge; raise --tol": self.count("unconverged_plans"),
+            "Samples overflowed the stack of levels; raise --levels": self.count("overflow"),
+            f"At epsilon = {', '.join(f'{e:.3g}' for e in noisy)}, rollout noise leaves over "
+            f"{_UNDECIDED_SHARE:.0%} of the count undecided; raise --rollout-forks": len(noisy),
+        }
+        return [fault for fault, present in found.items() if present]
+
+    @functools.cached_property
+    def quantile(self) -> Estimate:
+        """The 1−δ quantile of mistakes, by ε."""
+        now, before = (
+            quantile_of(x, self.delta) for x in (self._sound("mistakes"), self.earlier_mistakes)
         )
-        faults[message] = len(noisy)
-    settings = {"instance", "tol", "seeds", "first_seed", "rounds", "gap", "dtype"}
-    timing = job.timings[cell_name(cell.options)]
-    summary = {
-        "config": {
-            "family": cell.family.name,
-            **cell.options,
-            **study.model_dump(include=settings),
-        },
-        "ignored_options": cell.ignored,
-        "epsilons": list(cell.epsilons),
-        "mean_mistakes": mean("mistakes"),
-        "standard_error": error("mistakes"),
-        "settled": is_settled("mistakes"),
-        "mean_suboptimal": mean("suboptimal"),
-        "suboptimal_standard_error": error("suboptimal"),
-        "suboptimal_settled": is_settled("suboptimal"),
-        "mean_regret": mean("regret"),
-        "regret_standard_error": error("regret"),
-        **rollout,
-        "mean_smallest_gap": mean("smallest_gap"),
-        "coverage": mean("covered") if "covered" in totals else None,
-        "mean_active_levels": mean("active_levels"),
-        "mean_plans": mean("plans"),
-        "mean_sweeps": mean("sweeps"),
-        "unconverged_plans": unconverged,
-        "empty_sets": totals["empty_sets"].sum() if "empty_sets" in totals else None,
-        "overflowed_samples": int(overflow),
-        "broken_seeds": broken.sum(),
-        "finished_seeds": seeds,
-        "approximation": ", ".join(approximations) or None,
-        "warnings": [message for message, present in faults.items() if present],
-        "device": job.pool.hardware.environment["device"],
-        "rounds_per_second": timing.rounds_per_second,
-        "compile_seconds": timing.compile_seconds,
+        steady = settled(now.value, before.value) & self.curves["mistakes"].settled[-1]
+        return now._replace(settled=steady)
+
+    @functools.cached_property
+    def gap(self) -> float:
+        """The mean smallest gap."""
+        return float(self.gaps.mean())
+
+    @functools.cached_property
+    def coverage(self) -> Estimate:
+        """The share of seeds that kept coverage."""
+        covered = self._sound("covered")
+        return MISSING if np.isnan(covered).any() else share_of(int(covered.sum()), len(covered))
+
+    @property
+    def lost_coverage(self) -> bool:
+        """Whether fewer seeds kept coverage than the theorem assumes."""
+        return bool(self.coverage.value < 1 - self.delta - 1e-12)
+
+    def curve(self, quantity: str) -> Estimate:
+        """A mean by round, at the chosen ε."""
+        curve = self.curves[quantity]
+        return curve.at(np.s_[:, self.column]) if curve.value.ndim > 1 else curve
+
+    def mean(self, quantity: str) -> Estimate:
+        """A total at the last round and the chosen ε, or the coverage."""
+        return self.coverage if quantity == "coverage" else self.curve(quantity).at(-1)
+
+    def by_seed(self, quantity: str, seeds: np.ndarray) -> np.ndarray:
+        """A total at the last round and the chosen ε, or the smallest gap, for some seeds."""
+        values, rows = self.finals[quantity], np.searchsorted(self.seeds, seeds)
+        return values[rows, self.column] if values.ndim > 1 else values[rows]
+
+    def unfit(self, quantity: str) -> str | None:
+        """Why a total must stay out of fits, if it must."""
+        if self.broken_seeds:
+            return "broken seeds"
+        mean = self.mean(quantity)
+        return "not settled" if not mean.settled else "zero" if mean.value == 0 else None
+
+
+def _mean(variable: Any, rows: np.ndarray, columns: Any) -> Estimate:
+    """The mean over the seeds marked in `rows`, read a block at a time."""
+    total, squares = np.zeros(()), np.zeros(())
+    for first in range(0, len(rows), _SEEDS_AT_ONCE):
+        block = slice(first, first + _SEEDS_AT_ONCE)
+        values = np.asarray(variable[block], float)[rows[block]]
+        total = total + values.sum(0)
+        squares = squares + np.einsum("s...,s...->...", values, values)
+    return mean_of(total[columns], squares[columns], int(rows.sum()))
+
+
+def reduced(data: Mapping[str, Any], options: Options, entry: StoredCell | None) -> Cell | None:
+    """The summary of a cell's variables, which may be read lazily; None if nothing is measured."""
+    seeds, rounds, epsilons = (np.asarray(data[name]) for name in ("seed", "round", "epsilon"))
+    measured = ~np.isnan(np.asarray(data["plans"]))
+    if (last := last_column(measured, rounds, entry)) is None:
+        return None
+    rows = measured[:, last]
+    columns = np.flatnonzero(measured[rows, : last + 1].all(axis=0))
+    ordered = np.flatnonzero(rows)[np.argsort(seeds[rows])]
+    # For each round, the last one that is a decade or more before it; -1 if there is none.
+    before = np.searchsorted(10 * rounds[columns], rounds[columns], side="right") - 1
+
+    def at(name: str, column: int) -> np.ndarray:
+        values = data[name][:, column] if MEASUREMENTS[name].dims else data[name]
+        return np.asarray(values, float)[ordered]
+
+    finals = {
+        n: at(n, last) for n, m in MEASUREMENTS.items() if n in data and "level" not in m.dims
     }
-    return plain(summary)
+    broken, curves = int((~np.isfinite(finals["regret"])).sum()), {}
+    for name in filter(finals.__contains__, (*TOTALS, *ROLLOUT_RANGE)):
+        with np.errstate(invalid="ignore"):
+            value, low, high = (
+                x * (math.nan if broken else 1) for x in _mean(data[name], rows, columns)[:3]
+            )
+        earlier = value[before]
+        earlier[before < 0] = math.nan
+        curves[name] = Estimate(value, low, high, settled(value, earlier))
+    wanted = sum((seeds >= a) & (seeds < b) for a, b, _ in entry.spans) if entry else rows
+    return Cell(
+        options=options,
+        seeds=seeds[ordered],
+        rounds=rounds[columns],
+        planned_seeds=int(np.sum(wanted)),
+        planned_rounds=int(min(entry.rounds, rounds[-1]) if entry else rounds[last]),
+        epsilons=epsilons,
+        broken_seeds=broken,
+        finals=finals,
+        earlier_mistakes=at("mistakes", columns[before[-1]]),
+        curves=curves,
+        level_samples=_mean(data["level_samples"], rows, ...)
+        if "level_samples" in data
+        else MISSING,
+    )

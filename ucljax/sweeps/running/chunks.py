@@ -17,10 +17,11 @@ from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import Carry, start
 from ucljax.simulation.ladder import checkpoints, is_rung
 from ucljax.simulation.rollouts import Rollout
-from ucljax.simulation.run import Run, climb
+from ucljax.simulation.run import climb
 from ucljax.simulation.ticks import Progress
-from ucljax.sweeps.cells import Cell, seed_keys
-from ucljax.sweeps.parts import CARRY_VERSION, Arrays, Part, StaleCarryError
+from ucljax.sweeps.describing.cells import Cell, seed_keys
+from ucljax.sweeps.measurements import MEASUREMENTS
+from ucljax.sweeps.storing.parts import CARRY_VERSION, Arrays, Part, StaleCarryError
 
 _CALL_SECONDS = 0.25  # short enough for Ctrl-C and the progress bar
 _LOCKSTEP_CALL_SECONDS = 4.0  # a pause makes seeds wait for the slowest
@@ -28,7 +29,6 @@ _LONGEST_CALL_SECONDS = 10.0
 _WINDOW = 12  # checkpoints in one call: early ones lie so close that calls would cost the most
 _SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
 _ROWS = 3072  # of measurements that one call returns, over all seeds
-_NOT_STORED = ("rounds", "epsilons", "leap")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Chunk:
     parts: tuple[range, ...]
     width: int
     rounds: int
+    name: str = ""  # of the cell in its store
 
     @property
     def seeds(self) -> np.ndarray:
@@ -157,7 +158,7 @@ class _Batch:
         """Each seed's rounds and sweeps."""
         return self.gathered((c.progress.round, c.progress.sweeps) for c in pieces.values())
 
-    def climbed(self, window: list[int], rows: int, sweeps: int) -> tuple[dict[int, Carry], Run]:
+    def climbed(self, window: list[int], rows: int, sweeps: int) -> tuple[dict[int, Carry], Arrays]:
         """The pieces after one call each, and their measurements."""
         moved, runs = {}, []
         for first, carry in self.pieces.items():
@@ -166,12 +167,12 @@ class _Batch:
             if not is_rung(window[0]):  # a longer run has no other test of coverage
                 progress = progress._replace(covered=carry.progress.covered)
             moved[first] = carry._replace(progress=progress)
-            runs.append(run._replace(**dict.fromkeys(_NOT_STORED)))
+            runs.append({name: getattr(run, name) for name in MEASUREMENTS})
         return moved, self.gathered(runs)
 
 
-def _record(part: Part, window: list[int], run: Run) -> None:
-    fields = {name: rows for name, rows in run._asdict().items() if rows is not None}
+def _record(part: Part, window: list[int], run: Arrays) -> None:
+    fields = {name: rows for name, rows in run.items() if rows is not None}
     for row, checkpoint in enumerate(window):
         part.measured.setdefault(checkpoint, {k: rows[:, row].copy() for k, rows in fields.items()})
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ucljax.envs.inputs import note
-from ucljax.sweeps import devices
-from ucljax.sweeps.chunks import Chunk
-from ucljax.sweeps.fingerprints import fingerprint
-from ucljax.sweeps.parts import Part
-from ucljax.sweeps.pools import Slice, Watch, first_round, play_slice
+from ucljax.sweeps.describing.fingerprints import fingerprint
+from ucljax.sweeps.running import devices
+from ucljax.sweeps.running.chunks import Chunk
+from ucljax.sweeps.running.pools import Slice, Watch, first_round, play_slice
+from ucljax.sweeps.storing.parts import Part
 
 try:
     import ray

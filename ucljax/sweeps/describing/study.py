@@ -11,15 +11,16 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ucljax.names import tidy_keys
-from ucljax.sweeps.variables import ALL_VARIABLES
+from ucljax.sweeps.measurements import MEASUREMENTS
 
 MAX_CELLS = 10_000
 MAX_RUNS = 10**7
 
-RESERVED = ("seed", "round", "level", "pad_to", *ALL_VARIABLES)
+RESERVED = ("seed", "round", "level", "pad_to", *MEASUREMENTS)
 
 Item = TypeVar("Item")
 Scalar = bool | int | float | str
+Options = dict[str, Scalar]
 
 
 def _whole(value: Any) -> int:
@@ -87,6 +88,8 @@ def _settings(value: Any) -> Any:
 
 
 def _unreserved(settings: dict[str, Any]) -> dict[str, Any]:
+    for name in (name for name, values in settings.items() if any(v != v for v in values)):
+        raise ValueError(f"{name!r} cannot be NaN, which equals nothing and so names no cell")
     for name in settings.keys() & {*Study.model_fields, *RESERVED}:
         raise ValueError(f"{name!r} is one of ucljax's own names")
     return settings
@@ -163,6 +166,14 @@ class Axes(pydantic.BaseModel):
             raise ValueError(f"{name!r} applies to the whole study, so it goes above the cells")
         return tidy
 
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        """Validate options, with one plain line for each fault."""
+        try:
+            return cls.model_validate(options)
+        except pydantic.ValidationError as error:
+            raise ValueError("\n".join(dict.fromkeys(map(_fault, error.errors())))) from None
+
     def lists(self) -> dict[str, tuple[Any, ...]]:
         """The values of each option that was given."""
         given = {name: getattr(self, name) for name in Axes.model_fields if name != "set"}
@@ -201,6 +212,11 @@ class Study(Axes):
     )
     ray: str | None = _option("output", "the address of a Ray cluster to run on")
 
+    @property
+    def seed_range(self) -> range:
+        """The study's seeds."""
+        return range(self.first_seed, self.first_seed + self.seeds)
+
     def grids(self) -> list[dict[str, tuple[Any, ...]]]:
         """The products that make up the study: one, or one for each listed cell."""
         return [self.lists() | cell.lists() for cell in self.cell] or [self.lists()]
@@ -221,14 +237,6 @@ class Study(Axes):
             raise ValueError("shard needs out, the store that all shards write to")
         return self
 
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        """Validate options, with one plain line for each fault."""
-        try:
-            return cls.model_validate(options)
-        except pydantic.ValidationError as error:
-            raise ValueError("\n".join(dict.fromkeys(map(_fault, error.errors())))) from None
-
 
 def _fault(error: Mapping[str, Any]) -> str:
     place = error["loc"]
@@ -241,6 +249,17 @@ def _fault(error: Mapping[str, Any]) -> str:
         return prefix + message
     given = "" if error["type"] == "missing" else f", got {error['input']!r:.60}"
     return f"{prefix}{place[0].replace('_', '-')}: {message}{given}"
+
+
+def overridden(options: Mapping[str, Any], overrides: Mapping[str, Any]) -> Study:
+    """A file's study under a command's options, which win in every cell, name by name."""
+    overrides = tidy_keys(overrides, Study.model_fields)
+    given = Axes.parse({name: v for name, v in overrides.items() if name in Axes.model_fields})
+    below = Axes.parse({"set": options.get("set", {})}).set
+    study = Study.parse({**options, **overrides, "set": below | given.set})
+    wins = {name: values for name, values in given.lists().items() if name not in given.set}
+    cells = [cell.model_copy(update=wins | {"set": cell.set | given.set}) for cell in study.cell]
+    return study.model_copy(update={"cell": tuple(cells)})
 
 
 def options_of(source: Any, known: Collection[str]) -> dict[str, Any]:

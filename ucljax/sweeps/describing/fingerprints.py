@@ -12,27 +12,34 @@ from typing import Any
 import joblib
 
 _LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-_LIBRARIES += [str(Path(__file__).parents[1])]
+_LIBRARIES += [str(Path(__file__).parents[2])]
 
 
 def fingerprint(function: Any) -> str:
     """A digest of a function's source, and of the user's code and values that it refers to."""
-    root = getattr(function, "func", function)
-    ingredients = _Reader(str(getattr(root, "__module__", "")).partition(".")[0]).read(function)
-    return hashlib.sha256(repr(ingredients).encode()).hexdigest()[:16]
+    package = str(getattr(getattr(function, "func", function), "__module__", "")).partition(".")[0]
+    # The first half is format 1's whole, which left out special methods.
+    halves = (repr(_Reader(package, special).read(function)).encode() for special in (False, True))
+    return "".join(hashlib.sha256(half).hexdigest()[:16] for half in halves)
+
+
+def is_library_file(file: str) -> bool:
+    """Whether a file is part of Python, of an installed package or of ucljax."""
+    return any(Path(file).is_relative_to(root) for root in _LIBRARIES)
 
 
 class _Reader:
-    def __init__(self, package: str) -> None:
-        self.package = package  # the user's own, even where it is installed
+    def __init__(self, package: str, special: bool) -> None:
+        self.own = {"__main__", package} - {"ucljax"}  # the user's, even where it is installed
+        self.special = special
         self.seen: dict[int, Any] = {}
 
     def is_library(self, value: Any) -> bool:
         module = inspect.getmodule(value)
-        if module is None or module.__name__.partition(".")[0] in ("__main__", self.package):
+        if module is None or module.__name__.partition(".")[0] in self.own:
             return False
         file = getattr(module, "__file__", None)
-        return file is None or any(Path(file).is_relative_to(root) for root in _LIBRARIES)
+        return file is None or is_library_file(file)
 
     def read(self, value: Any) -> Any:
         if value is None or isinstance(value, str | bytes | int | float):
@@ -69,6 +76,7 @@ class _Reader:
             )
         members = vars(value).items()
         kept = {k: v for k, v in members if not k.startswith("__") or k in ("__call__", "__init__")}
+        kept |= {k: v for k, v in members if self.special and inspect.isfunction(v)}
         return self.read([getattr(value, "__bases__", ()), kept])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ucljax.sweeps.chunks import Chunk
+from ucljax.sweeps.running.chunks import Chunk
 
 _SHORTEST_TRIAL, _LONGEST_TRIAL = 0.15, 1.5  # seconds
 

@@ -1,5 +1,6 @@
 """From a study to its cells: one model family and one agent at one value of every option."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -16,8 +17,8 @@ from ucljax.envs.batching import stack
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import DEFAULT_EPSILONS, check_rounds, checked_leap
 from ucljax.simulation.rollouts import Rollout
-from ucljax.sweeps.sources import AGENTS, RANDOM_FAMILIES, Source, agent_of, family_of
-from ucljax.sweeps.study import RESERVED, Axes, Scalar, Study
+from ucljax.sweeps.describing.sources import AGENTS, RANDOM_FAMILIES, Source, agent_of, family_of
+from ucljax.sweeps.describing.study import RESERVED, Axes, Options, Scalar, Study
 
 _MODEL_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "model"]
 _AGENT_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "agent"]
@@ -28,7 +29,8 @@ _BUCKETS = 8
 @jax.jit
 def seed_keys(seeds: Integer[Array, " N"]) -> tuple[PRNGKeyArray, PRNGKeyArray]:
     """The key of each seed's model, and of its run: `jax.random.split(jax.random.key(seed))`."""
-    keys = jax.vmap(lambda seed: jax.random.split(jax.random.key(seed)))(seeds)
+    words = jnp.stack([seeds >> 32, seeds], axis=1).astype(jnp.uint32)  # whatever JAX's settings
+    keys = jax.vmap(jax.random.split)(jax.random.wrap_key_data(words, impl="threefry2x32"))
     return keys[:, 0], keys[:, 1]
 
 
@@ -38,7 +40,7 @@ class Cell:
 
     family: Source
     agent_source: Source
-    options: dict[str, Scalar]
+    options: Options
     instance: int | None
     tol: float | None
     dtype: str
@@ -51,11 +53,28 @@ class Cell:
         """η."""
         return float(self.options["leap"])
 
+    def own(self, options: Options) -> Options:
+        """What decides this family's and this agent's results among `options`, with defaults."""
+        taken = _taken(self.family) | _taken(self.agent_source)
+        defaults = {name: value for name, value in taken.items() if isinstance(value, Scalar)}
+        return defaults | {k: v for k, v in options.items() if k in {"agent", "leap", *taken}}
+
     @property
     def ignored(self) -> list[str]:
         """The recorded options that only other agents take."""
-        taken = {"agent", "leap", *self.family.parameters, *self.agent_source.parameters}
-        return [name for name in self.options if name not in taken]
+        return [name for name in self.options if name not in self.own(self.options)]
+
+    @functools.cached_property
+    def witness(self) -> list[float]:
+        """Numbers that change with a model of the user's own family, and so with its data."""
+        if self.family.fingerprint is None:
+            return []
+        mdp = dataclasses.replace(self, pad_to=None, dtype="float64").first_model()
+        task = mdp.task
+        kernel = (mdp.theta, mdp.start, task.raw.features, task.raw.norm_bound, task.successors)
+        parts = (*kernel, task.rewards, task.units, task.gamma)
+        flat = [np.ravel(0 if part is None else part) for part in parts]
+        return [float(part @ (2 + np.cos(np.arange(part.size)))) for part in flat]
 
     def agent(self) -> Agent[Any]:
         """The cell's agent."""
@@ -110,8 +129,10 @@ def cells_of(study: Study) -> list[Cell]:
     family, grids = family_of(study.family), study.grids()
     specs = dict.fromkeys(spec for grid in grids for spec in grid.get("agent", ["upac-uclk"]))
     agents = {spec: agent_of(spec) for spec in specs}
-    if len({agent.name for agent in agents.values()}) < len(agents):
-        raise ValueError("two agents have one name; give each a function of its own")
+    names = collections.Counter(agent.name for agent in agents.values())
+    for spec, agent in agents.items():
+        if names[agent.name] > 1:  # as two partials of one function are
+            agents[spec] = dataclasses.replace(agent, name=f"{agent.name}#{agent.fingerprint:.6}")
     given_names = {name for grid in grids for name in grid} - _RUN_OPTIONS.keys()
     if any(set(grid.get("planner", ())) - {"closed-form"} for grid in grids):
         given_names.add("planner")
@@ -119,22 +140,27 @@ def cells_of(study: Study) -> list[Cell]:
     sizes = {"forks": study.rollout_forks, "probes": study.rollout_probes}
     rollout = Rollout(**{k: n for k, n in sizes.items() if n}) if study.gap == "rollout" else None
 
-    # Every plain default is recorded, so that giving it later names the same cell.
-    # Built-in agents all record the same ones, so that adding one to a study moves no cell.
+    # Agents that ignore an option are labelled with another's default, so that they share a grid.
     sources = [family, *agents.values()]
     shared = [agent_of("upac-uclk")] if any(a.name in AGENTS for a in agents.values()) else []
-    own = [n for s in sources for n in s.parameters if n not in {*Study.model_fields, *RESERVED}]
-    cells: dict[str, Cell] = {}
+    labels = {
+        k: v
+        for s in [family, *shared, *sources]
+        for k, v in _taken(s).items()
+        if isinstance(v, Scalar)
+    }
+    cells: dict[frozenset[Any], Cell] = {}
     for grid in grids:
         for values in itertools.product(*grid.values()):
-            given = _RUN_OPTIONS | dict(zip(grid, values, strict=True))
-            agent = agents[given["agent"]]
-            options = _defaults(family, [*_MODEL_OPTIONS, *own])
-            for source in [*shared, *agents.values(), agent]:  # an agent's own defaults come last
-                options |= _defaults(source, [*_AGENT_OPTIONS, *own])
-            options |= given | {"agent": agent.name}
+            given = dict(zip(grid, values, strict=True))
+            agent = agents[given.get("agent", "upac-uclk")]
+            defaults = labels | {k: v for k, v in _RUN_OPTIONS.items() if k not in labels}
+            defaults |= _taken(family) | _taken(agent)
+            options = {name: _like(defaults.get(name), value) for name, value in given.items()}
+            options = defaults | options | {"agent": agent.name}
+            options = {k: v for k, v in options.items() if isinstance(v, Scalar)}
             cell = Cell(family, agent, options, study.instance, study.tol, study.dtype, (), rollout)
-            cells[repr(sorted(options.items()))] = cell
+            cells.setdefault(frozenset(options.items()), cell)
 
     listed = list(cells.values())
     for source in sources:
@@ -156,9 +182,17 @@ def cells_of(study: Study) -> list[Cell]:
     return listed
 
 
-def _defaults(source: Source, names: list[str]) -> dict[str, Any]:
-    known = {name: source.parameters[name].default for name in names if name in source.parameters}
-    return {name: value for name, value in known.items() if isinstance(value, Scalar)}
+def _taken(source: Source) -> dict[str, Any]:
+    """The options of a cell that a source takes, with its defaults."""
+    own = (name for name in source.parameters if name not in {*Study.model_fields, *RESERVED})
+    names = (name for name in (*_MODEL_OPTIONS, *_AGENT_OPTIONS, *own) if name in source.parameters)
+    return {name: source.parameters[name].default for name in names}
+
+
+def _like(default: Any, value: Any) -> Any:
+    """A number in the type of its default, where that holds it exactly."""
+    numbers = {type(default), type(value)} == {int, float} and math.isfinite(value)
+    return type(default)(value) if numbers and type(default)(value) == value else value
 
 
 def _check_options(given: set[str], family: Source, agents: list[Source]) -> None:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from ucljax.simulation.ladder import checkpoints
+from ucljax.sweeps.measurements import MEASUREMENTS
 
 Arrays = dict[str, np.ndarray]
 
@@ -29,6 +30,7 @@ class Part:
     detour: Arrays | None = None
     detour_end: int = 0
     version: int = CARRY_VERSION
+    damaged: bool = False  # its file is there, but cannot be read
 
     def missing(self, rounds: int) -> list[int]:
         """The checkpoints of a run of this length that are not measured yet."""
@@ -52,3 +54,21 @@ def joined(parts: Sequence[Part]) -> Part:
     """The seeds of parts that are at one stage, in order."""
     arrays = jax.tree.map(lambda *rows: np.concatenate(rows), *(p._arrays() for p in parts))
     return Part(arrays[0], arrays[1], arrays[2], parts[0].detour_end, parts[0].version)
+
+
+def tabulated(
+    measured: dict[int, Arrays], shapes: dict[str, tuple[int, ...]], rounds: list[int], last: int
+) -> Arrays:
+    """Measurements as variables of these shapes, with NaN where there is none."""
+    table = {name: np.full(shape, np.nan) for name, shape in shapes.items()}
+    for column, round_ in enumerate(rounds):
+        for name in table.keys() & measured.get(round_, {}).keys():
+            values, dims = measured[round_][name], MEASUREMENTS[name].dims
+            if "round" in dims:
+                table[name][:, column] = values
+            elif not dims:
+                table[name][:] = values
+            elif round_ == last:  # by level, of which a cell can have fewer than the store
+                table[name][:] = 0
+                table[name][:, : values.shape[1]] = values[:, : table[name].shape[1]]
+    return table

@@ -8,9 +8,9 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from ucljax.sweeps import devices
-from ucljax.sweeps.chunks import Chunk, play
-from ucljax.sweeps.parts import Part
+from ucljax.sweeps.running import devices
+from ucljax.sweeps.running.chunks import Chunk, play
+from ucljax.sweeps.storing.parts import Part
 
 SLICE_SECONDS = 30.0  # about the most work that a killed job loses
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse, stats
+import scipy  # its submodules load on first use, and `stats` takes a second
 
 CONFIDENCE = 0.95
 LEAST_BOOTSTRAP_SEEDS = 8
@@ -36,7 +36,7 @@ MISSING = Estimate(math.nan, math.nan, math.nan, False)
 
 @functools.cache
 def _student(seeds: int) -> float:
-    return float(stats.t.ppf(_UPPER, seeds - 1))
+    return float(scipy.special.stdtrit(seeds - 1, _UPPER))
 
 
 def mean_of(total: np.ndarray, squares: np.ndarray, seeds: int) -> Estimate:
@@ -53,7 +53,7 @@ def quantile_ranks(seeds: int, delta: float) -> tuple[float, float, float]:
     if round(seeds * delta, 9) < 1:
         return MISSING[:3]
     ranks = np.arange(seeds, dtype=float)
-    low, high = stats.quantile_test(ranks, p=1 - delta).confidence_interval(CONFIDENCE)
+    low, high = scipy.stats.quantile_test(ranks, p=1 - delta).confidence_interval(CONFIDENCE)
     return math.ceil(round(seeds * (1 - delta), 9)) - 1, low, high
 
 
@@ -67,7 +67,7 @@ def quantile_of(values: np.ndarray, delta: float) -> Estimate:
 @functools.cache
 def share_of(successes: int, trials: int) -> Estimate:
     """A proportion, with the Clopper-Pearson interval."""
-    low, high = stats.binomtest(successes, trials).proportion_ci(CONFIDENCE)
+    low, high = scipy.stats.binomtest(successes, trials).proportion_ci(CONFIDENCE)
     return Estimate(successes / trials, low, high)
 
 
@@ -81,14 +81,14 @@ def bootstrapped(rows: np.ndarray, of_means: Callable[[np.ndarray], np.ndarray])
     def statistic(drawn: np.ndarray, axis: int) -> np.ndarray:
         # Far quicker than gathering every row, and than BLAS threads on a busy machine.
         picks = (np.ones(drawn.size), drawn.ravel(), np.arange(0, drawn.size + 1, seeds))
-        return of_means((sparse.csr_array(picks, shape=drawn.shape) @ by_seed).T / seeds)
+        return of_means((scipy.sparse.csr_array(picks, shape=drawn.shape) @ by_seed).T / seeds)
 
     value = of_means(rows.mean(axis=1, keepdims=True))[..., 0]
     if seeds < LEAST_BOOTSTRAP_SEEDS:
         return Estimate(value, value * math.nan, value * math.nan)
     # Plain percentiles are too narrow for few seeds, by the factor that Student's interval has.
     widened = math.erf(_student(seeds) * math.sqrt(seeds / (seeds - 1) / 2))
-    interval = stats.bootstrap(
+    interval = scipy.stats.bootstrap(
         (np.arange(seeds),),
         statistic,
         n_resamples=RESAMPLES,

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 from ucljax.envs.inputs import note
-from ucljax.sweeps.cells import Cell
-from ucljax.sweeps.devices import simulating
-from ucljax.sweeps.runner import Job
-from ucljax.sweeps.sources import RANDOM_FAMILIES
+from ucljax.sweeps.describing.cells import Cell
+from ucljax.sweeps.describing.sources import RANDOM_FAMILIES
+from ucljax.sweeps.running.devices import simulating
+from ucljax.sweeps.running.job import Job
 
 LONG_SECONDS = 180.0
 _LINE_SECONDS = 10.0
@@ -104,6 +104,7 @@ def run_with_progress(job: Job, *, shown: bool = True) -> None:
 
 def _consolidate(job: Job) -> None:
     if job.study.out:
-        from ucljax.sweeps.dataset import consolidate  # xarray takes a second to import
+        from ucljax.sweeps.storing.dataset import consolidate  # xarray is slow to import
 
+        job.note_finished()
         consolidate(job.store)

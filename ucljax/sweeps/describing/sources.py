@@ -23,7 +23,7 @@ from ucljax.envs.files import from_arrays, read_arrays
 from ucljax.envs.gym import read_table
 from ucljax.mdp.model import MDP
 from ucljax.names import nearest
-from ucljax.sweeps.fingerprints import fingerprint
+from ucljax.sweeps.describing.fingerprints import fingerprint
 
 # Rewards of the random families lie in [0, 1]. The fixed ones take no key.
 RANDOM_FAMILIES: dict[str, Callable[..., MDP]] = {

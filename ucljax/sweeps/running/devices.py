@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import joblib
@@ -31,10 +32,26 @@ def is_accelerator(device: jax.Device) -> bool:
     return device.platform != "cpu"
 
 
+def host_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process may still take, under the limits of its cgroups too."""
+    room, listing = [psutil.virtual_memory().available], root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, name = line.split(":", 2)
+        group, file = (
+            Path(name.lstrip("/")),
+            "memory.limit_in_bytes" if controller else "memory.max",
+        )
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # no limit is set there
+                limit = int((root / "sys/fs/cgroup" / controller / folder / file).read_text())
+                room.append(limit - psutil.Process().memory_info().rss)
+    return max(min(room), 0)
+
+
 def hardware() -> Hardware:
     """That of the current device."""
     device = current_device()
-    memory = (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().available
+    memory = (device.memory_stats() or {}).get("bytes_limit") or host_memory()
     versions = {"ucljax": ucljax.__version__, "jax": jax.__version__}
     return Hardware(is_accelerator(device), int(memory), versions | {"device": device.device_kind})
 
@@ -48,6 +65,8 @@ def worker_devices() -> list[jax.Device]:
 
 @contextlib.contextmanager
 def simulating() -> Iterator[None]:
-    """64-bit types, and the current device's form alone, which halves the time of tracing."""
-    with jax.enable_x64(True), form(LOCKSTEP if is_accelerator(current_device()) else NATIVE):
+    """The settings that results depend on, and one form alone, which halves the time of tracing."""
+    chosen = LOCKSTEP if is_accelerator(current_device()) else NATIVE
+    keys = jax.default_prng_impl("threefry2x32")
+    with jax.enable_x64(True), keys, jax.threefry_partitionable(True), form(chosen):
         yield

@@ -1,0 +1,1 @@
+"""Describing a study: its options, its families and agents, and its cells."""

@@ -1,0 +1,75 @@
+"""A job's lines of `--json`, which the terminal's table shows too."""
+
+from typing import Any
+
+import numpy as np
+
+from ucljax.jsonable import plain
+from ucljax.simulation.ladder import checkpoints
+from ucljax.sweeps import summary
+from ucljax.sweeps.describing.cells import Cell
+from ucljax.sweeps.measurements import MEASUREMENTS
+from ucljax.sweeps.running.job import Job
+from ucljax.sweeps.storing.manifest import StoredCell
+from ucljax.sweeps.storing.parts import Arrays, tabulated
+
+_SETTINGS = {"instance", "tol", "seeds", "first_seed", "rounds", "gap", "dtype"}
+
+
+def _finished(job: Job, cell: Cell, entry: StoredCell) -> Arrays | None:
+    """The variables of the study's finished seeds, at its last round and a decade before."""
+    last, tables = job.study.rounds, []
+    rounds = [*[c for c in checkpoints(last) if 10 * c <= last][-1:], last]
+    for seeds, _ in entry.parts(job.study.seed_range):
+        measured = job.store.read_part(entry.name, seeds).measured
+        if last in measured:
+            shapes = {
+                name: (len(seeds), *[len(rounds)] * ("round" in row.dims), *values.shape[1:])
+                for name, values in measured[last].items()
+                if "level" not in (row := MEASUREMENTS[name]).dims
+            }
+            table = tabulated(measured, shapes, rounds, last) | {"seed": np.array(seeds)}
+            wanted = [seed in job.study.seed_range for seed in seeds]
+            tables.append({name: values[wanted] for name, values in table.items()})
+    axes = {"round": np.array(rounds), "epsilon": np.array(cell.epsilons)}
+    return axes | {k: np.concatenate([t[k] for t in tables]) for k in tables[0]} if tables else None
+
+
+def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[str, Any]:
+    mistakes, suboptimal = (found.curves[name].at(-1) for name in ("mistakes", "suboptimal"))
+    rollout = [f"rollout of {cell.rollout.forks} forks"] if cell.rollout else []
+    settings, timing = job.study.model_dump(include=_SETTINGS), job.timings[entry.name]
+    return {
+        "config": {"family": cell.family.name, **cell.options, **settings},
+        "ignored_options": cell.ignored,
+        "epsilons": list(cell.epsilons),
+        **{f"mean_{name}": found.average(name) for name in found.finals},
+        "standard_error": found.error("mistakes"),
+        "settled": mistakes.settled,
+        "suboptimal_standard_error": found.error("suboptimal"),
+        "suboptimal_settled": suboptimal.settled,
+        "regret_standard_error": found.error("regret"),
+        "coverage": found.average("covered"),
+        "unconverged_plans": found.count("unconverged_plans"),
+        "empty_sets": found.count("empty_sets") if "empty_sets" in found.finals else None,
+        "overflowed_samples": found.count("overflow"),
+        "broken_seeds": found.broken_seeds,
+        "finished_seeds": len(found.seeds),
+        "approximation": ", ".join([f"leap {cell.leap:g}"] * (cell.leap > 0) + rollout) or None,
+        "warnings": found.faults,
+        "device": job.hardware.environment["device"],
+        "rounds_per_second": timing.rounds_per_second,
+        "compile_seconds": timing.compile_seconds,
+    }
+
+
+def outcomes(job: Job) -> list[dict[str, Any]]:
+    """A line for each cell of which some seed has finished."""
+    lines = []
+    for cell, entry in zip(job.cells, job.own_entries(), strict=True):
+        if (data := _finished(job, cell, entry)) and (
+            found := summary.reduced(data, cell.options, None)
+        ):
+            found.planned_seeds = job.study.seeds
+            lines.append(plain(_line(job, cell, entry, found)))
+    return lines
