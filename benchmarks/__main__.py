@@ -46,7 +46,7 @@ SPEED = [
     sweeps.overhead,
     sweeps.padding,
     sweeps.memory,
-    sweeps.running.cluster,
+    sweeps.cluster,
     models.sweep_cost,
     models.curves,
     reports.report,

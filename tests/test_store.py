@@ -20,6 +20,7 @@ from tests.helpers import output_of, python, refusal, run_json
 from ucljax.cli.main import main
 from ucljax.sweeps.running import pools
 from ucljax.sweeps.running.job import Job
+from ucljax.sweeps.storing.manifest import Manifest
 from ucljax.sweeps.storing.store import Store
 
 sweep = functools.partial(ucljax.sweep, "hard", d=3, seeds=8, rounds=1000, progress=False)
@@ -85,6 +86,23 @@ def test_a_stopped_extension_of_format_1_hides_nothing(out, monkeypatch):
     assert data.attrs["format_version"] == 2
     with xr.open_dataset(SAMPLE / "results.nc") as stored:
         xr.testing.assert_equal(data.sel(round=stored["round"], seed=stored["seed"]), stored)
+
+
+def test_two_cells_of_format_1_in_one_place_both_show(out):
+    sweep(out=out, seeds=1)
+    sweep(out=out, seeds=1, rounds=50, ridge=2)
+    manifest = json.loads((out / "ucljax-store.json").read_text()) | {"format_version": 1}
+    manifest["cells"][1]["options"]["ridge"] = 1  # beside 1.0
+    store = Store(out)
+    for cell, entry in zip(
+        manifest["cells"], Manifest.parse(json.dumps(manifest)).cells, strict=True
+    ):
+        store.write_part(entry.name, range(1), store.read_part(cell["name"], range(1)))
+    (out / "ucljax-store.json").write_text(json.dumps(manifest))
+    (out / "results.nc").unlink()
+    data = ucljax.load(out)
+    assert data["regret"].sel(round=[50, 1000]).notnull().all()
+    assert ucljax.report.statistics(data)["cells"][0]["rounds"] == 1000
 
 
 def test_a_lost_part_is_named_by_export_and_report(out, capsys):

@@ -172,7 +172,7 @@ class _Writer:
         target.check()
         with h5py.File(target, "a") as file:
             variables, taken = {name: file[name] for name in self.shapes}, set()
-            for cell, place in places:
+            for cell, place in reversed(places):
                 for first, block in self._blocks(cell):
                     for name, values in block.items():
                         rows = (*place, slice(first, first + len(values)))
@@ -240,7 +240,9 @@ def _current(store: Store) -> xr.Dataset:
     with contextlib.suppress(*_UNREADABLE):
         data = _open(store.folder / DATASET)
         study = data.attrs["study"]
-        if Manifest.parse(study) == manifest and data.attrs["digest"] == store.digest(study):
+        fresh = Manifest.parse(study) == manifest and data.attrs["digest"] == store.digest(study)
+        shared = len({frozenset(c.options.items()) for c in manifest.cells}) < len(manifest.cells)
+        if fresh and not (shared and manifest.format_version == 1):  # it showed only one of them
             return data
         data.close()
     return view(store, manifest)

@@ -66,11 +66,10 @@ def _identity(options: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
 
 def slots(data: "xr.Dataset") -> Iterator[tuple[Place, Options, StoredCell | None]]:
     """The place, options and entry of each slot of a dataset or selection, in the study's order."""
-    entries = {
-        _identity(options): (options, StoredCell.model_construct(**entry))
-        for entry in json.loads(data.attrs.get("study", "{}")).get("cells", [])
-        for options in (entry["options"], *entry.get("also", []))
-    }
+    entries: dict[Any, tuple[Options, StoredCell | None]] = {}
+    for entry in json.loads(data.attrs.get("study", "{}")).get("cells", []):
+        for options in (entry["options"], *entry.get("also", [])):
+            entries.setdefault(_identity(options), (options, StoredCell.model_construct(**entry)))
     shape = {dim: data.sizes[dim] for dim in data["plans"].dims if dim not in AXES}
     names = (name for name in data.coords if name not in (*AXES, "cell"))
     labels = {str(name): data.variables[name].set_dims(shape).values for name in names}
