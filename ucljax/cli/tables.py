@@ -1,5 +1,6 @@
 """What `ucljax run` prints for people."""
 
+import math
 from typing import Any
 
 from rich import box, filesize
@@ -7,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ucljax.simulation.ladder import checkpoints
+from ucljax.sweeps.measurements import MEASUREMENTS
 from ucljax.sweeps.running.job import Job
 from ucljax.sweeps.running.progress import duration
 
@@ -101,8 +103,15 @@ def print_summaries(summaries: list[Summary]) -> None:
 def outlook(job: Job) -> Summary:
     """The size of a prepared job."""
     study = job.study
-    rounds, sizes = len(checkpoints(study.rounds)), job.footprints.values()
-    per_seed = (2 * rounds * size.checkpoint + study.carries * size.carry for size in sizes)
+    first, rounds = job.cells[0], len(checkpoints(study.rounds))
+    sizes = {
+        "round": 1,
+        "epsilon": len(first.epsilons),
+        "level": int(first.options.get("levels", 0)),
+    }
+    rows = (row for row in MEASUREMENTS.values() if first.rollout or not row.optional)
+    results = 2 * 8 * rounds * sum(math.prod(sizes[dim] for dim in row.dims) for row in rows)
+    per_seed = (results + study.carries * size.carry for size in job.footprints.values())
     return {
         "cells": len(job.cells),
         "runs": len(job.cells) * study.seeds,

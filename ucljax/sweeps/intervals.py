@@ -39,10 +39,10 @@ def _student(seeds: int) -> float:
     return float(scipy.special.stdtrit(seeds - 1, _UPPER))
 
 
-def mean_of(total: np.ndarray, squares: np.ndarray, seeds: int) -> Estimate:
+def mean_of(sums: np.ndarray, seeds: int) -> Estimate:
     """The mean of a quantity that cannot be negative, with Student's interval."""
-    mean = total / seeds
-    variance = np.maximum(squares / seeds - mean**2, 0) / max(seeds - 1, 1)
+    mean, square = sums / seeds
+    variance = np.maximum(square - mean**2, 0) / max(seeds - 1, 1)
     margin = _student(seeds) * np.sqrt(variance)
     return Estimate(mean, np.maximum(mean - margin, 0), mean + margin)
 

@@ -18,6 +18,7 @@ Options = dict[str, Any]
 TOTALS = ("mistakes", "suboptimal", "regret")
 ROLLOUT_RANGE = ("mistakes_low", "mistakes_high")
 
+_LEVELS = "level_samples"
 _DEFAULT_DELTA = 0.05  # for an agent that has none
 _SETTLED_GROWTH = 0.01
 _UNDECIDED_SHARE = 0.1
@@ -42,8 +43,7 @@ class Cell:
     broken_seeds: int  # any one voids every mean
     finals: dict[str, np.ndarray]  # each measurement by seed, at the last round
     earlier_mistakes: np.ndarray  # by seed, a decade before
-    curves: dict[str, Estimate]  # means by round
-    level_samples: Estimate
+    sums: dict[str, np.ndarray]  # over seeds, of a variable and of its square, by round or level
     column: int = 0  # of the chosen ε
 
     @property
@@ -66,6 +66,24 @@ class Cell:
     def error(self, name: str) -> np.ndarray:
         """The standard error of that mean."""
         return self._sound(name).std(axis=0) / (math.sqrt(len(self.seeds) - 1) or math.nan)
+
+    def settled(self, name: str) -> np.ndarray:
+        """Whether a total has settled, by round."""
+        totals, before = self.sums[name][0], _decade_before(self.rounds)
+        earlier = totals[before]
+        earlier[before < 0] = math.nan
+        return settled(totals, earlier)
+
+    @functools.cached_property
+    def curves(self) -> dict[str, Estimate]:
+        """Means by round."""
+        means = {name: mean_of(self.sums[name], len(self.seeds)) for name in self.sums}
+        return {k: v._replace(settled=k == _LEVELS or self.settled(k)) for k, v in means.items()}
+
+    @property
+    def level_samples(self) -> Estimate:
+        """Means by level."""
+        return self.curves[_LEVELS]
 
     def count(self, name: str) -> int:
         """A count's sum over seeds."""
@@ -93,7 +111,7 @@ class Cell:
         now, before = (
             quantile_of(x, self.delta) for x in (self._sound("mistakes"), self.earlier_mistakes)
         )
-        steady = settled(now.value, before.value) & self.curves["mistakes"].settled[-1]
+        steady = settled(now.value, before.value) & self.settled("mistakes")[-1]
         return now._replace(settled=steady)
 
     @functools.cached_property
@@ -134,15 +152,19 @@ class Cell:
         return "not settled" if not mean.settled else "zero" if mean.value == 0 else None
 
 
-def _mean(variable: Any, rows: np.ndarray, columns: Any) -> Estimate:
-    """The mean over the seeds marked in `rows`, read a block at a time."""
-    total, squares = np.zeros(()), np.zeros(())
+def _decade_before(rounds: np.ndarray) -> np.ndarray:
+    """For each round, the index of the last that is a decade or more before it; else -1."""
+    return np.searchsorted(10 * rounds, rounds, side="right") - 1
+
+
+def _sums(variable: Any, rows: np.ndarray) -> np.ndarray:
+    """Of the values and their squares, over the seeds marked in `rows`, a block at a time."""
+    sums = np.zeros((2, *variable.shape[1:]))
     for first in range(0, len(rows), _SEEDS_AT_ONCE):
         block = slice(first, first + _SEEDS_AT_ONCE)
         values = np.asarray(variable[block], float)[rows[block]]
-        total = total + values.sum(0)
-        squares = squares + np.einsum("s...,s...->...", values, values)
-    return mean_of(total[columns], squares[columns], int(rows.sum()))
+        sums += values.sum(0), np.einsum("s...,s...->...", values, values)
+    return sums
 
 
 def reduced(data: Mapping[str, Any], options: Options, entry: StoredCell | None) -> Cell | None:
@@ -154,8 +176,6 @@ def reduced(data: Mapping[str, Any], options: Options, entry: StoredCell | None)
     rows = measured[:, last]
     columns = np.flatnonzero(measured[rows, : last + 1].all(axis=0))
     ordered = np.flatnonzero(rows)[np.argsort(seeds[rows])]
-    # For each round, the last one that is a decade or more before it; -1 if there is none.
-    before = np.searchsorted(10 * rounds[columns], rounds[columns], side="right") - 1
 
     def at(name: str, column: int) -> np.ndarray:
         values = data[name][:, column] if MEASUREMENTS[name].dims else data[name]
@@ -164,15 +184,10 @@ def reduced(data: Mapping[str, Any], options: Options, entry: StoredCell | None)
     finals = {
         n: at(n, last) for n, m in MEASUREMENTS.items() if n in data and "level" not in m.dims
     }
-    broken, curves = int((~np.isfinite(finals["regret"])).sum()), {}
-    for name in filter(finals.__contains__, (*TOTALS, *ROLLOUT_RANGE)):
-        with np.errstate(invalid="ignore"):
-            value, low, high = (
-                x * (math.nan if broken else 1) for x in _mean(data[name], rows, columns)[:3]
-            )
-        earlier = value[before]
-        earlier[before < 0] = math.nan
-        curves[name] = Estimate(value, low, high, settled(value, earlier))
+    broken = int((~np.isfinite(finals["regret"])).sum())
+    totals = filter(finals.__contains__, (*TOTALS, *ROLLOUT_RANGE))
+    sums = {n: _sums(data[n], rows)[:, columns] * (math.nan if broken else 1) for n in totals}
+    sums |= {_LEVELS: _sums(data[_LEVELS], rows)} if _LEVELS in data else {}
     wanted = sum((seeds >= a) & (seeds < b) for a, b, _ in entry.spans) if entry else rows
     return Cell(
         options=options,
@@ -183,9 +198,6 @@ def reduced(data: Mapping[str, Any], options: Options, entry: StoredCell | None)
         epsilons=epsilons,
         broken_seeds=broken,
         finals=finals,
-        earlier_mistakes=at("mistakes", columns[before[-1]]),
-        curves=curves,
-        level_samples=_mean(data["level_samples"], rows, ...)
-        if "level_samples" in data
-        else MISSING,
+        earlier_mistakes=at("mistakes", columns[_decade_before(rounds[columns])[-1]]),
+        sums=sums,
     )

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from ucljax.simulation.bisection import MAX_DOUBLINGS
-from ucljax.simulation.run import measure
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running.chunks import Chunk, start_arguments, start_batch
@@ -30,7 +29,6 @@ class Footprint:
     program: Hashable
     memory: int
     carry: int
-    checkpoint: int  # the measurements at one
 
 
 def _bytes(tree: Any) -> int:
@@ -57,8 +55,8 @@ def footprints(cells: list[Cell], memory: float) -> list[Footprint]:
             )
             carry = jax.eval_shape(start_batch, np.zeros(1, np.int64), batch, *arguments)
             samplers = 16 * (task.states + MAX_DOUBLINGS) * task.states**2 if cell.leap else 0
-            sizes = _bytes(carry.progress), _bytes(jax.eval_shape(jax.vmap(measure), carry)[1])
-            known[program] = Footprint(program, _COPIES * _bytes(carry) + samplers, *sizes)
+            needed = _COPIES * _bytes(carry) + samplers
+            known[program] = Footprint(program, needed, _bytes(carry.progress))
             _check_fit(cell, known[program].memory, memory)
         found.append(known[program])
     return found

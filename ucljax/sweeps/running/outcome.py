@@ -11,16 +11,17 @@ from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.measurements import MEASUREMENTS
 from ucljax.sweeps.running.job import Job
 from ucljax.sweeps.storing.manifest import StoredCell
-from ucljax.sweeps.storing.parts import Arrays, tabulated
+from ucljax.sweeps.storing.parts import tabulated
 
 _SETTINGS = {"instance", "tol", "seeds", "first_seed", "rounds", "gap", "dtype"}
 
 
-def _finished(job: Job, cell: Cell, entry: StoredCell) -> Arrays | None:
+def _finished(job: Job, cell: Cell, entry: StoredCell) -> dict[str, Any]:
     """The variables of the study's finished seeds, at its last round and a decade before."""
-    last, tables = job.study.rounds, []
+    last, wanted = job.study.rounds, job.study.seed_range
+    table: dict[str, Any] = {}
     rounds = [*[c for c in checkpoints(last) if 10 * c <= last][-1:], last]
-    for seeds, _ in entry.parts(job.study.seed_range):
+    for seeds, _ in entry.parts(wanted):
         measured = job.store.read_part(entry.name, seeds).measured
         if last in measured:
             shapes = {
@@ -28,15 +29,17 @@ def _finished(job: Job, cell: Cell, entry: StoredCell) -> Arrays | None:
                 for name, values in measured[last].items()
                 if "level" not in (row := MEASUREMENTS[name]).dims
             }
-            table = tabulated(measured, shapes, rounds, last) | {"seed": np.array(seeds)}
-            wanted = [seed in job.study.seed_range for seed in seeds]
-            tables.append({name: values[wanted] for name, values in table.items()})
-    axes = {"round": np.array(rounds), "epsilon": np.array(cell.epsilons)}
-    return axes | {k: np.concatenate([t[k] for t in tables]) for k in tables[0]} if tables else None
+            rows = np.array(seeds) - wanted.start
+            asked = (rows >= 0) & (rows < len(wanted))
+            for name, values in tabulated(measured, shapes, rounds, last).items():
+                if name not in table:
+                    table[name] = np.full((len(wanted), *values.shape[1:]), np.nan)
+                table[name][rows[asked]] = values[asked]
+    axes = {"seed": wanted, "round": rounds, "epsilon": cell.epsilons}
+    return table and table | axes
 
 
 def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[str, Any]:
-    mistakes, suboptimal = (found.curves[name].at(-1) for name in ("mistakes", "suboptimal"))
     rollout = [f"rollout of {cell.rollout.forks} forks"] if cell.rollout else []
     settings, timing = job.study.model_dump(include=_SETTINGS), job.timings[entry.name]
     return {
@@ -45,9 +48,9 @@ def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[
         "epsilons": list(cell.epsilons),
         **{f"mean_{name}": found.average(name) for name in found.finals},
         "standard_error": found.error("mistakes"),
-        "settled": mistakes.settled,
+        "settled": found.settled("mistakes")[-1],
         "suboptimal_standard_error": found.error("suboptimal"),
-        "suboptimal_settled": suboptimal.settled,
+        "suboptimal_settled": found.settled("suboptimal")[-1],
         "regret_standard_error": found.error("regret"),
         "coverage": found.average("covered"),
         "unconverged_plans": found.count("unconverged_plans"),
@@ -67,9 +70,7 @@ def outcomes(job: Job) -> list[dict[str, Any]]:
     """A line for each cell of which some seed has finished."""
     lines = []
     for cell, entry in zip(job.cells, job.own_entries(), strict=True):
-        if (data := _finished(job, cell, entry)) and (
-            found := summary.reduced(data, cell.options, None)
-        ):
-            found.planned_seeds = job.study.seeds
+        data = _finished(job, cell, entry)
+        if data and (found := summary.reduced(data, cell.options, entry)):
             lines.append(plain(_line(job, cell, entry, found)))
     return lines

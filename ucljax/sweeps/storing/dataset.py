@@ -24,7 +24,8 @@ from ucljax.sweeps.storing.manifest import FORMAT_VERSION, Manifest, StoredCell
 from ucljax.sweeps.storing.parts import Arrays, tabulated
 from ucljax.sweeps.storing.store import DATASET, Store, replacing
 
-_BLOCK_BYTES = 2**23
+_BLOCK_BYTES = 2**22
+_CACHE_BYTES = 2**19  # HDF5's, for each variable
 _EAGER_BYTES = 2**28  # a larger dataset is read from disk on demand
 _UNREADABLE = (OSError, KeyError, ValueError, RuntimeError)
 
@@ -37,7 +38,7 @@ class _Earlier:
         self.rounds: list[int] = []
         self.names: list[str] = []
         with contextlib.suppress(*_UNREADABLE):
-            file = stack.enter_context(h5py.File(store.folder / DATASET))
+            file = stack.enter_context(h5py.File(store.folder / DATASET, rdcc_nbytes=_CACHE_BYTES))
             self.variables = {name: file[name] for name in MEASUREMENTS if name in file}
             self.seeds, self.rounds = file["seed"][:], file["round"][:].tolist()
             places = arrange(Manifest.parse(file.attrs["study"]), listed="cell" in file)[2]
@@ -170,7 +171,7 @@ class _Writer:
                 )
                 variable.attrs["long_name"] = row.description
         target.check()
-        with h5py.File(target, "a") as file:
+        with h5py.File(target, "a", rdcc_nbytes=_CACHE_BYTES) as file:
             variables, taken = {name: file[name] for name in self.shapes}, set()
             for cell, place in reversed(places):
                 for first, block in self._blocks(cell):
