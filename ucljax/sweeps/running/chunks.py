@@ -96,7 +96,8 @@ def _named_leaves(progress: Progress) -> dict[str, Array]:
 def _pack(carry: Carry) -> Arrays:
     model = carry.setup.world.solution.value.sum(axis=1)
     arrays = _named_leaves(carry.progress) | {"model": model}
-    return {name: np.asarray(_raw(array)) for name, array in arrays.items()}
+    # A plan's memo only saves time, and a fresh one gives the same results.
+    return {name: np.asarray(_raw(a)) for name, a in arrays.items() if ".plan.memo." not in name}
 
 
 def _is_key(leaf: Array) -> bool:
