@@ -88,7 +88,7 @@ def stored(value: Any) -> Any:
     """Compute `value` once. XLA would otherwise redo it for each element that depends on it."""
     if in_lockstep():  # arithmetic is nearly free there, and bytes are not
         return value
-    if jax.__version_info__ < (0, 11) and form.value == NATIVE:
+    if jax.__version_info__ < (0, 11) and (form.value or jax.default_backend()) in (NATIVE, "cpu"):
         # This XLA drops barriers before it fuses, but it fuses nothing across a call.
         return set_xla_metadata(_barrier_call(value), inlineable="false")
     return lax.optimization_barrier(value)
