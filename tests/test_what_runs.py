@@ -44,6 +44,26 @@ def test_partials_of_one_function_are_different_agents():
     assert len(np.unique(expected[:, :, -1].mean("seed"))) == 3
 
 
+def test_no_default_crosses_between_a_family_and_an_agent():
+    def informed(d, gamma=0.5):
+        return ucljax.upac_uclk(d * gamma)
+
+    (cell,) = cells_of(Study.parse({"family": "hard", "agent": informed}))
+    assert (cell.options["gamma"], cell.agent().radius_scale) == (0.9, 8 * 0.9)
+
+    def family(key, delta=0.01):
+        return ucljax.envs.hard(key, 3, delta)
+
+    with pytest.raises(ValueError, match=r"both take 'delta', with the defaults 0.01 and 0.05"):
+        cells_of(Study.parse({"family": family}))
+
+
+def test_overridden_cells_keep_to_the_limits(tmp_path):
+    (tmp_path / "s.toml").write_text('family = "mixture"\n' + "[[cell]]\nd = 2\n" * 3)
+    with pytest.raises(ValueError, match="15,000 cells"):
+        sweep(tmp_path / "s.toml", d="1..5000")
+
+
 def test_a_command_overrides_a_file_name_by_name(tmp_path, capsys):
     head = f'family = "{__name__}:model"\nseeds = 8\nrounds = 10\n'
     (tmp_path / "set.toml").write_text(head + "[set]\ncap = 2\ng = 0.8\n")

@@ -1,7 +1,6 @@
 """Arguments and exit statuses. Nothing slow is imported before a command needs it."""
 
 import argparse
-import functools
 import importlib
 import re
 import signal
@@ -10,7 +9,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
 
 import ucljax
 from ucljax.cli.context import mended_cache, quieten_old_jax, tolerate_any_encoding
@@ -88,20 +86,25 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt(number)
 
 
-def _show_once() -> Callable[..., Any]:
-    show = functools.cache(lambda text: print(f"ucljax: note: {text}", file=sys.stderr))
-    return lambda message, *where: mended_cache(str(message)) or show(str(message))
+def _show_once() -> Callable[..., None]:
+    shown: dict[str, Warning] = {}
+
+    def show(message: Warning, *where: object) -> None:
+        if not mended_cache(str(message)) and shown.setdefault(str(message), message) is message:
+            print(f"ucljax: note: {message}", file=sys.stderr)
+
+    return show
 
 
 def _is_the_users(error: BaseException, arguments: Sequence[str]) -> bool:
-    """Whether an exception arose in the user's own code, and not in a refusal of ours."""
+    """Whether an exception arose in the user's own code, and is no refusal."""
     from ucljax.sweeps.describing.fingerprints import is_library_file
 
     named = {*re.findall(r"(\w+)[\w.]*:", " ".join(arguments))} - {"ucljax"}
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         file = frame.f_globals.get("__file__")
-        if package == "ucljax":
+        if package == "ucljax" or frame.f_code.co_name == "check":  # an agent's own refusal
             break
         if package in named or (file and not is_library_file(file)):
             return True

@@ -55,7 +55,7 @@ class Cell:
 
     def own(self, options: Options) -> Options:
         """What decides this family's and this agent's results among `options`, with defaults."""
-        taken = _taken(self.family) | _taken(self.agent_source)
+        taken = _defaults(self.family, self.agent_source)
         defaults = {name: value for name, value in taken.items() if isinstance(value, Scalar)}
         return defaults | {k: v for k, v in options.items() if k in {"agent", "leap", *taken}}
 
@@ -143,21 +143,18 @@ def cells_of(study: Study) -> list[Cell]:
     # Agents that ignore an option are labelled with another's default, so that they share a grid.
     sources = [family, *agents.values()]
     shared = [agent_of("upac-uclk")] if any(a.name in AGENTS for a in agents.values()) else []
-    labels = {
-        k: v
-        for s in [family, *shared, *sources]
-        for k, v in _taken(s).items()
-        if isinstance(v, Scalar)
-    }
+    defaults = (item for a in [*shared, *agents.values()] for item in _defaults(family, a).items())
+    labels: dict[str, Any] = {k: v for k, v in defaults if isinstance(v, Scalar)}
+    labels |= {name: value for name, value in _RUN_OPTIONS.items() if name not in labels}
     cells: dict[frozenset[Any], Cell] = {}
     for grid in grids:
         for values in itertools.product(*grid.values()):
             given = dict(zip(grid, values, strict=True))
             agent = agents[given.get("agent", "upac-uclk")]
-            defaults = labels | {k: v for k, v in _RUN_OPTIONS.items() if k not in labels}
-            defaults |= _taken(family) | _taken(agent)
-            options = {name: _like(defaults.get(name), value) for name, value in given.items()}
-            options = defaults | options | {"agent": agent.name}
+            _check_distinct(family, agent, given)
+            unset = labels | _defaults(family, agent)
+            options = {name: _like(unset.get(name), value) for name, value in given.items()}
+            options = unset | options | {"agent": agent.name}
             options = {k: v for k, v in options.items() if isinstance(v, Scalar)}
             cell = Cell(family, agent, options, study.instance, study.tol, study.dtype, (), rollout)
             cells.setdefault(frozenset(options.items()), cell)
@@ -187,6 +184,27 @@ def _taken(source: Source) -> dict[str, Any]:
     own = (name for name in source.parameters if name not in {*Study.model_fields, *RESERVED})
     names = (name for name in (*_MODEL_OPTIONS, *_AGENT_OPTIONS, *own) if name in source.parameters)
     return {name: source.parameters[name].default for name in names}
+
+
+def _defaults(family: Source, agent: Source) -> dict[str, Any]:
+    """What a family and an agent take, and its defaults. No agent's default shapes the model."""
+    found = _taken(family)
+    for name, value in _taken(agent).items():
+        if name in _MODEL_OPTIONS:
+            found.setdefault(name, None)
+        elif name not in found or isinstance(value, Scalar):
+            found[name] = value
+    return found
+
+
+def _check_distinct(family: Source, agent: Source, given: Options) -> None:
+    shared = _defaults(family, agent)
+    for name, value in _taken(family).items():
+        if name not in given and isinstance(value, Scalar) and value != shared[name]:
+            raise ValueError(
+                f"{family.name} and {agent.name} both take {name!r}, with the defaults {value} and "
+                f"{shared[name]}; give it one value, or rename yours"
+            )
 
 
 def _like(default: Any, value: Any) -> Any:

@@ -259,7 +259,7 @@ def overridden(options: Mapping[str, Any], overrides: Mapping[str, Any]) -> Stud
     study = Study.parse({**options, **overrides, "set": below | given.set})
     wins = {name: values for name, values in given.lists().items() if name not in given.set}
     cells = [cell.model_copy(update=wins | {"set": cell.set | given.set}) for cell in study.cell]
-    return study.model_copy(update={"cell": tuple(cells)})
+    return Study.parse(dict(study) | {"cell": cells})
 
 
 def options_of(source: Any, known: Collection[str]) -> dict[str, Any]:
