@@ -23,7 +23,7 @@ def tolerate_any_encoding() -> None:
 
 
 def quieten_old_jax() -> None:
-    """The JAX of Python 3.11 logs false alarms of SIGILL for each cached program (jax 38445)."""
+    """The JAX of Python 3.11 logs false alarms of SIGILL for each cached program."""
     if sys.version_info < (3, 12):
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 

@@ -24,7 +24,7 @@ def substream(stream: Stream, position: Integer[ArrayLike, "..."]) -> Stream:
 
 @jax.jit
 def _hash(stream: Stream, high: Array, low: Array) -> Stream:
-    """Threefry-2x32-20, unrolled. JAX's is a loop on a CPU, which took a third of a leaping run."""
+    """Threefry-2x32-20, unrolled. JAX's is a loop on a CPU, which slows leaping by a third."""
     *keys, a, b = jnp.broadcast_arrays(*stream, high.astype(jnp.uint32), low.astype(jnp.uint32))
     keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
     a, b = a + keys[0], b + keys[1]

@@ -1,7 +1,7 @@
 """The features as an operator V → (k, x), such that P·V = k + ⟨x, z⟩.
 
-Planners and estimators reach the states through this alone, so one that integrates V in another
-way, such as over particles, can take its place.
+Planners and estimators get their regressors from this alone. It is the place for another way to
+integrate V, such as over particles.
 """
 
 import dataclasses
