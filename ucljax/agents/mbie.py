@@ -100,6 +100,9 @@ class MbieEb(Agent[State]):
         error = contract(mdp.kernel, task.at_successors(best)) - self._ahead(state, task, best)
         return jnp.all(error <= state.bonuses + precision_of(task.dtype).negligible * task.horizon)
 
+    def values(self, state: State, task: Task) -> Float[Array, " S"]:
+        return task.in_user_units(state.plan.value)
+
     def policy(self, state: State, task: Task) -> Integer[Array, " S"]:
         return iteration.greedy(state.plan.q, state.priority)
 

@@ -17,7 +17,7 @@ from ucljax.core.precision import non_negative, positive, precision_of, probabil
 from ucljax.mdp.features import Features
 from ucljax.mdp.task import Coordinates, Task
 from ucljax.planning.dual import Planner
-from ucljax.planning.evi import Plan, first_plan
+from ucljax.planning.evi import Plan, first_plan, optimistic_value
 from ucljax.planning.exact import ExactPlanner
 from ucljax.planning.iteration import action_order, checked_tol, is_finite, tolerance
 
@@ -103,6 +103,9 @@ class Optimist(Agent[State]):
     def covers(self, state: State, task: Task, theta: Float[Array, "d B"]) -> Bool[Array, ""]:
         z = contract(self.coordinates(task).basis[:, :, None], theta[:, None])
         return contains(state.levels, z)
+
+    def values(self, state: State, task: Task) -> Float[Array, " S"]:
+        return optimistic_value(task, state.plan)
 
     def usage(self, state: State) -> Usage:
         within, overflow = state.levels.samples[1:-1], state.levels.samples[-1]

@@ -93,6 +93,10 @@ class Agent(abc.ABC, Generic[State]):
         """Whether θ lies in the agent's confidence sets; None if it keeps none."""
         return None
 
+    def values(self, state: State, task: Task) -> Float[Array, " S"] | None:
+        """Ṽ, the optimistic value of the last plan in the user's units; None if it has none."""
+        return None
+
     def fork(self, state: State, stream: Stream) -> State:
         """A copy for a rollout. An agent that draws random numbers takes them from `stream`."""
         return state
@@ -152,6 +156,8 @@ def _update(agent: Agent[Any], state: Any, task: Task, seen: Transitions) -> tup
     states = jnp.concatenate([seen.states, seen.next_states[0]])
     exists = jnp.all((states >= 0) & (states < task.states))
     exists &= (seen.actions[0] >= 0) & (seen.actions[0] < task.actions)
+    if task.available is not None:
+        exists &= take(take(task.available, seen.states[0]), seen.actions[0])
     state, level = agent.observe(state, task, seen._replace(counts=exists.astype(int)[None, None]))
     state, status, sweeps = _finish_plan(agent, state, task)
     ok = exists & status.converged & agent.sound(state, task) & (agent.usage(state).overflow == 0)

@@ -15,10 +15,13 @@ class MDP(NamedTuple):
     task: Task
     theta: Float[Array, "d B"]
     start: Float[Array, " S"]  # the distribution of the first state
+    truth: Float[Array, "K P"] | None = None  # a kernel outside the span; θ is then its nearest
 
     @property
     def kernel(self) -> Float[Array, "K P"]:
         """The probability of each successor of each pair."""
+        if self.truth is not None:
+            return self.truth
         features = jnp.swapaxes(self.task.raw.features, 0, 1)
         kernel = jnp.maximum(contract(features, self.theta[:, None]), 0)
         # Padded actions have no mass, and a user's rows may miss 1 by rounding.

@@ -43,6 +43,7 @@ class Task(NamedTuple):
     blocks: Integer[Array, " B"]  # 0…B−1; its length says how θ is split
     support: Bool[Array, "K P"] | None = None  # None: every successor
     successors: Integer[Array, "K P"] | None = None  # None: successor k is state k
+    available: Bool[Array, "S A"] | None = None  # None: every action, in every state
 
     @property
     def states(self) -> int:
@@ -65,9 +66,10 @@ class Task(NamedTuple):
         return 1 / (1 - self.gamma)
 
     @property
-    def allowed(self) -> Bool[Array, " A"]:
-        """Which actions are real."""
-        return jnp.arange(self.rewards.shape[-1], dtype=self.actions.dtype) < self.actions
+    def allowed(self) -> Bool[Array, "#S A"]:
+        """Which actions can be played: those that are available, and no padding."""
+        real = jnp.arange(self.rewards.shape[-1], dtype=self.actions.dtype)[None] < self.actions
+        return real if self.available is None else real & self.available
 
     def in_user_units(self, value: Float[Array, " S"]) -> Float[Array, " S"]:
         """A discounted value of the agent's rewards, as one of the user's."""

@@ -112,7 +112,7 @@ def _dynamics(mdp: MDP) -> Dynamics:
 def solve(mdp: MDP) -> Solution:
     """V*, the action gaps and the model's smallest gap, in the agent's units."""
     task, dynamics = mdp.task, _dynamics(mdp)
-    negligible, allowed = precision_of(task.dtype).negligible, task.allowed[None]
+    negligible, allowed = precision_of(task.dtype).negligible, task.allowed
     by_successor = jax.tree.map(lambda table: jnp.moveaxis(table, 2, 0), dynamics[:2])
 
     def improve(search: Any) -> Any:
@@ -129,10 +129,11 @@ def solve(mdp: MDP) -> Solution:
 
     # A long chain can take a step per state. The bound only guards against rounding cycles.
     blank = jnp.zeros_like(task.rewards)
+    first = jnp.broadcast_to(jnp.argmax(allowed, axis=1).astype(jnp.int32), task.states)
     policy, value, gaps, unfinished, _ = lax.while_loop(
         lambda search: search[3] & (search[4] < 1000 + task.states),
         improve,
-        (jnp.zeros(task.states, jnp.int32), blank[:, 0], blank, jnp.array(True), jnp.int32(0)),
+        (first, blank[:, 0], blank, jnp.array(True), jnp.int32(0)),
     )
     gaps = jnp.where(allowed, gaps, 0)
     smallest = _smallest_gap(dynamics, policy, gaps, negligible * task.horizon)

@@ -77,7 +77,7 @@ def finish_sweep(
     task: Task, plan: Iterating, q: Float[Array, "A S"], relative: bool = True
 ) -> tuple[Iterating, PlanStatus]:
     """Take Q's maximum as the next V, unless it is within the tolerance of this one."""
-    q = jnp.where(task.allowed[:, None], q, -jnp.inf)
+    q = jnp.where(task.allowed.T, q, -jnp.inf)
     backup = stored(greatest(q))
     change = backup - plan.value
     if relative:
