@@ -62,7 +62,8 @@ def _centred_task(
         (base + share * (1 - base.sum(axis=0)), psi - share[:, None] * psi.sum(axis=0)), dtype
     )
     return task._replace(
-        units=_on_device(units, dtype), centred=task.centred._replace(base=base, features=psi)
+        units=_on_device(units._replace(features=task.units.features), dtype),
+        centred=task.centred._replace(base=base, features=psi),
     )
 
 
@@ -119,6 +120,7 @@ def from_features(
         )
     kernel = inputs.distributions("features @ theta", table @ weights)
 
+    factors = np.ones(len(weights))
     if norm_bound is None:
         factors = centring.rescaling(table)
         if (factors != 1).any():
@@ -134,13 +136,14 @@ def from_features(
 
     expected = inputs.expected_rewards(rewards, table.shape, kernel, swapped)
     known = _centred_task(table, reached, expected, gamma, max(bound, norm), dtype)
-    base, psi, basis, _ = map(np.asarray, known.centred)
+    base, psi, basis, *_ = map(np.asarray, known.centred)
     rebuilt = base + np.einsum("knp,n->kp", psi, weights @ basis)
     error = np.abs(rebuilt.reshape(len(base), -1, len(table)).T - kernel)
     inputs.refuse_any(
         error > 1e-3, error, "the features are too ill-conditioned to centre; the error in P is"
     )
     first = inputs.start_distribution(start, len(table))
+    known = known._replace(units=known.units._replace(features=_on_device(factors, dtype)))
     return MDP(known, *_on_device((weights[:, None], first), dtype))
 
 
@@ -176,6 +179,6 @@ def from_tabular(
     known = jax.jit(tabular_task)(_on_device(scaled, dtype), checked_gamma(gamma), bound)
     first = inputs.start_distribution(start, len(kernel))
     return MDP(
-        known._replace(units=_on_device(units, dtype)),
+        known._replace(units=_on_device(units._replace(features=known.units.features), dtype)),
         *_on_device((pairs_last(kernel), first), dtype),
     )

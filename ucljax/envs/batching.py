@@ -10,8 +10,9 @@ from ucljax.mdp.model import MDP
 from ucljax.mdp.task import Coordinates
 
 
-def _grow(array: Array, *shape: int) -> Array:
-    return jnp.pad(array, [(0, new - old) for old, new in zip(array.shape, shape, strict=True)])
+def _grow(array: Array, *shape: int, fill: int = 0) -> Array:
+    added = [(0, new - old) for old, new in zip(array.shape, shape, strict=True)]
+    return jnp.pad(array, added, constant_values=fill)
 
 
 def pad(mdp: MDP, d: int, free: int, actions: int) -> MDP:
@@ -29,6 +30,7 @@ def pad(mdp: MDP, d: int, free: int, actions: int) -> MDP:
             base=_grow(coordinates.base, width, columns),
             features=_grow(coordinates.features, width, size, columns),
             basis=_grow(coordinates.basis, d, size),
+            offset=_grow(coordinates.offset, d, blocks if coordinates.offset.shape[1] > 1 else 1),
         )
 
     def repeated(table: Array | None) -> Array | None:
@@ -38,6 +40,7 @@ def pad(mdp: MDP, d: int, free: int, actions: int) -> MDP:
 
     task = task._replace(
         rewards=_grow(task.rewards, task.states, actions),
+        units=task.units._replace(features=_grow(task.units.features, d, fill=1)),
         raw=padded(task.raw, d),
         centred=padded(task.centred, free),
         blocks=jnp.arange(blocks, dtype=jnp.int32),

@@ -133,4 +133,4 @@ def in_unit_range(rewards: Float[np.ndarray, "S A"]) -> tuple[Float[np.ndarray, 
     span = high - low if high - low > 1e-14 * max(abs(low), abs(high)) else 1.0
     scale, shift = (1.0, 0.0) if low >= 0 and high <= 1 + 1e-12 else (span, low)
     units: Any = np.array([scale, shift, span])
-    return ((rewards - shift) / scale).clip(0, 1), Units(*units)
+    return ((rewards - shift) / scale).clip(0, 1), Units._make([*units, None])

@@ -48,18 +48,20 @@ def linear_task(
         basis = jnp.zeros((width, 1), dtype)
     features = pairs_last(features)
     by_feature = jnp.swapaxes(features, 0, 1)
-    bound = jnp.asarray(norm_bound, dtype)
+    bound, one = jnp.asarray(norm_bound, dtype), jnp.ones((), dtype)
+    axes, origin = jnp.eye(width, dtype=dtype), jnp.zeros((width, 1), dtype)
     base = contract(by_feature, offset[:, None, None])
     return Task(
         rewards=rewards,
-        units=Units(*jnp.array([1, 0, 1], dtype)),
+        units=Units(one, 0 * one, one, jnp.ones(width, dtype)),
         gamma=jnp.asarray(gamma, dtype),
-        raw=Coordinates(jnp.zeros_like(base), features, jnp.eye(width, dtype=dtype), bound),
+        raw=Coordinates(jnp.zeros_like(base), features, axes, bound, origin),
         centred=Coordinates(
             base=base,
             features=contract(by_feature[:, :, None], basis[:, None, :, None]),
             basis=basis,
             norm_bound=jnp.sqrt(jnp.maximum(bound**2 - blocks * jnp.sum(offset**2), 0)),
+            offset=offset[:, None],
         ),
         dimension=jnp.int32(width * blocks),
         actions=jnp.int32(rewards.shape[1]),

@@ -10,16 +10,17 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Shaped
 
-from ucljax.core.arrays import greatest, least, stored, take
+from ucljax.core.arrays import contract, greatest, least, stored, take
 
 
 class Coordinates(NamedTuple):
-    """A way to write the kernel as P = base + ⟨features, z⟩, where z = basisᵀθ."""
+    """A way to write the kernel as P = base + ⟨features, z⟩, where θ = offset + basis·z."""
 
     base: Float[Array, "K #P"]
     features: Float[Array, "K n #P"]
     basis: Float[Array, "d n"]
     norm_bound: Float[Array, ""]
+    offset: Float[Array, "d #B"]
 
 
 class Units(NamedTuple):
@@ -28,6 +29,7 @@ class Units(NamedTuple):
     scale: Float[Array, ""]
     shift: Float[Array, ""]
     span: Float[Array, ""]  # the range of the user's rewards, which the default ε follow
+    features: Float[Array, " d"]  # what each of the user's features was divided by
 
 
 class Task(NamedTuple):
@@ -44,6 +46,7 @@ class Task(NamedTuple):
     support: Bool[Array, "K P"] | None = None  # None: every successor
     successors: Integer[Array, "K P"] | None = None  # None: successor k is state k
     available: Bool[Array, "S A"] | None = None  # None: every action, in every state
+    restart: Float[Array, " S"] | None = None  # successor S stands for a draw from this known law
 
     @property
     def states(self) -> int:
@@ -91,12 +94,28 @@ class Task(NamedTuple):
         """V at each successor of each pair."""
         if self.successors is None:
             return value[:, None]
-        reached = value.at[self.successors]
+        reached = self.with_restart(value).at[self.successors]
         return stored(reached.get(mode="promise_in_bounds", wrap_negative_indices=False))
+
+    def with_restart(self, value: Float[Array, " S"]) -> Float[Array, " S_or_one_more"]:
+        """V at everything that `successors` can name."""
+        if self.restart is None:
+            return value
+        return stored(jnp.append(value, contract(self.restart, value)))
 
     def successors_of(self, pair: Integer[Array, ""]) -> Integer[Array, " K"]:
         """The state that each successor of one pair is."""
         return self.listed_states if self.successors is None else take(self.successors, pair, 1)
+
+    def leads_to(
+        self, pair: Integer[Array, ""], states: Integer[Array, " M"]
+    ) -> Bool[Array, "K M"]:
+        """Whether each successor of one pair can be each of `states`."""
+        listed = self.successors_of(pair)[:, None]
+        matches = listed == states.astype(listed.dtype)[None]
+        if self.restart is None:
+            return matches
+        return matches | ((listed == self.states) & (self.restart[states] > 0)[None])
 
     def support_max(self, values: Float[Array, "K #P"]) -> Float[Array, " #P"]:
         """The greatest of `values` over each pair's support."""

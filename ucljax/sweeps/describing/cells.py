@@ -72,7 +72,7 @@ class Cell:
         mdp = dataclasses.replace(self, pad_to=None, dtype="float64").first_model()
         task = mdp.task
         kernel = (mdp.theta, mdp.start, task.raw.features, task.raw.norm_bound, task.successors)
-        parts = (*kernel, task.rewards, task.units, task.gamma)
+        parts = (*kernel, task.rewards, task.units[:3], task.gamma)
         flat = [np.ravel(0 if part is None else part) for part in parts]
         return [float(part @ (2 + np.cos(np.arange(part.size)))) for part in flat]
 
