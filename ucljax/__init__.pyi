@@ -21,6 +21,7 @@ from .confidence.levels import prior_levels as prior_levels
 from .envs.arrays import task as task
 from .envs.batching import stack as stack
 from .mdp.model import MDP as MDP
+from .mdp.model import model as model
 from .mdp.task import Task as Task
 from .mdp.values import optimal_value as optimal_value
 from .planning.dual import valid_max as valid_max

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.agents.protocol import Agent, Transitions
 from ucljax.core.arrays import contract, greatest, larger, least, put, smaller, stored, take
+from ucljax.core.loops import fold
 from ucljax.core.precision import non_negative, precision_of, probability
 from ucljax.mdp.model import MDP
 from ucljax.mdp.task import Task
@@ -48,7 +48,8 @@ class MbieEb(Agent[State]):
 
     def _bonus(self, task: Task, visits: Float[Array, ""]) -> Float[Array, ""]:
         if self.bonus is None:
-            events = task.states * task.actions.astype(task.dtype) * visits * (visits + 1)
+            pairs = jnp.broadcast_to(task.allowed, task.rewards.shape).sum(dtype=task.dtype)
+            events = pairs * visits * (visits + 1)
             constant = task.horizon / 2 * jnp.sqrt(2 * jnp.log(events / self.delta))
         else:
             constant = jnp.asarray(self.bonus) / task.units.scale
@@ -72,9 +73,9 @@ class MbieEb(Agent[State]):
         return state._replace(plan=plan._replace(value=value)), status
 
     def observe(self, state: State, task: Task, transitions: Transitions) -> tuple[State, Array]:
-        def count(state: State, row: Transitions) -> tuple[State, None]:
+        def count(state: State, row: Transitions) -> State:
             pair = task.pair(row.states, row.actions)
-            matches = task.successors_of(pair)[:, None] == row.next_states[None]
+            matches = task.leads_to(pair, row.next_states)
             if task.successors is not None:  # a state may fill several slots
                 slots = jnp.arange(len(matches))[:, None]
                 matches &= slots == jnp.argmax(matches, axis=0)[None]
@@ -84,9 +85,9 @@ class MbieEb(Agent[State]):
                 counts=put(state.counts, pair, column, axis=1),
                 visits=put(state.visits, pair, column.sum()),
                 bonuses=put(state.bonuses, pair, self._bonus(task, column.sum())),
-            ), None
+            )
 
-        state = lax.scan(count, state, transitions)[0]
+        state = fold(count, state, transitions)
         plan = state.plan._replace(sweeps=jnp.int32(0))
         return state._replace(plan=plan), jnp.zeros_like(transitions.states)
 
@@ -102,6 +103,9 @@ class MbieEb(Agent[State]):
 
     def values(self, state: State, task: Task) -> Float[Array, " S"]:
         return task.in_user_units(state.plan.value)
+
+    def q_values(self, state: State, task: Task) -> Float[Array, "S A"]:
+        return task.in_user_units(state.plan.q.T)
 
     def policy(self, state: State, task: Task) -> Integer[Array, " S"]:
         return iteration.greedy(state.plan.q, state.priority)

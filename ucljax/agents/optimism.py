@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 from ucljax.agents.protocol import STATIC, Agent, Transitions, Usage
 from ucljax.confidence.levels import Levels, Sample, Schedule, contains, prior_levels
 from ucljax.core.arrays import contract, take
+from ucljax.core.checks import check_shapes
 from ucljax.core.precision import non_negative, positive, precision_of, probability
 from ucljax.mdp.features import Features
 from ucljax.mdp.task import Coordinates, Task
@@ -101,7 +102,9 @@ class Optimist(Agent[State]):
         return self.schedule(task) if self.estimator.levels > 1 else None
 
     def covers(self, state: State, task: Task, theta: Float[Array, "d B"]) -> Bool[Array, ""]:
-        z = contract(self.coordinates(task).basis[:, :, None], theta[:, None])
+        coordinates = self.coordinates(task)
+        check_shapes("this task", theta=(theta, (len(coordinates.basis), len(task.blocks))))
+        z = contract(coordinates.basis[:, :, None], (theta - coordinates.offset)[:, None])
         return contains(state.levels, z)
 
     def values(self, state: State, task: Task) -> Float[Array, " S"]:

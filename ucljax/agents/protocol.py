@@ -10,8 +10,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.confidence.levels import Schedule
 from ucljax.core.arrays import take
+from ucljax.core.checks import checked_index
 from ucljax.core.forms import seed_kernel
-from ucljax.core.precision import checked, is_traced
 from ucljax.core.streams import Stream
 from ucljax.mdp.task import Task
 from ucljax.planning.iteration import PlanStatus, converge
@@ -132,14 +132,6 @@ class Agent(abc.ABC, Generic[State]):
             checked_index("s_next", s_next, task.states),
         )
         return _update(self, state, task, seen)
-
-
-def checked_index(name: str, index: ArrayLike, size: int) -> ArrayLike:
-    """XLA would clamp an index that is out of range, so one that is known is refused."""
-    if not is_traced(index):
-        rule = f"from 0 to {size - 1}"
-        checked(name, index, lambda i: (i >= 0) & (i < size) & (i % 1 == 0), rule)
-    return index
 
 
 def _finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:

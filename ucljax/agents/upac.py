@@ -10,10 +10,11 @@ from jaxtyping import Array, ArrayLike, Integer
 
 from ucljax.agents.optimism import Optimist, State, settings
 from ucljax.agents.parts import EveryRound, Radius, Ridge, self_normalised_radius
-from ucljax.agents.protocol import Transitions, checked_index
+from ucljax.agents.protocol import Transitions
 from ucljax.confidence.inheritance import inherit
 from ucljax.confidence.levels import Levels, Sample, Schedule, assign_level
 from ucljax.core.arrays import take
+from ucljax.core.checks import checked_index
 from ucljax.core.loops import each
 from ucljax.core.precision import checked, setting
 from ucljax.mdp.task import Task

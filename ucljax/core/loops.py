@@ -48,7 +48,26 @@ def seldom(condition: Array, change: Step[State], state: State, crowd: int = _SE
 
 def each(function: Callable[[Any], Any], rows: Any) -> Any:
     """`function` of every row: one after another, or in lockstep all at once."""
-    return jax.vmap(function)(rows) if in_lockstep() else lax.map(function, rows)
+    if in_lockstep():
+        return jax.vmap(function)(rows)
+    if _is_single(rows):
+        return jax.tree.map(lambda result: result[None], function(_first(rows)))
+    return lax.map(function, rows)
+
+
+def fold(step: Callable[[State, Any], State], state: State, rows: Any) -> State:
+    """`state = step(state, row)` for each row in turn."""
+    if _is_single(rows):
+        return step(state, _first(rows))
+    return lax.scan(lambda state, row: (step(state, row), None), state, rows)[0]
+
+
+def _is_single(rows: Any) -> bool:  # a round has one row, and `in_place` cannot see into a scan
+    return len(jax.tree.leaves(rows)[0]) == 1
+
+
+def _first(rows: Any) -> Any:
+    return jax.tree.map(lambda part: jnp.asarray(part)[0], rows)
 
 
 @jax.custom_batching.custom_vmap

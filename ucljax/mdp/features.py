@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ucljax.core.arrays import Count, contract, stored, take
+from ucljax.core.arrays import Count, contract, greatest, least, stored, take
 from ucljax.core.forms import in_lockstep
 from ucljax.core.loops import when
 from ucljax.mdp.task import Coordinates, Task
@@ -33,14 +33,25 @@ class Features:
     def at_pair(self, task: Task, value: Float[Array, " S"], pair: Count) -> Regressors:
         """k and x of one pair."""
         base, features, *_ = self.coordinates(task)
-        reached = value if task.successors is None else value[task.successors_of(pair)]
+        reached = _reached(task, value, pair)
         known = contract(take(base, pair, axis=1), reached)
         return known, contract(take(features, pair, axis=2), reached[:, None])
+
+    def span(self, task: Task, value: Float[Array, " S"], pair: Count) -> Float[Array, ""]:
+        """max V − min V over the successors that one pair can have."""
+        reached = _reached(task, value, pair)
+        possible = True if task.support is None else take(task.support, pair, axis=1)
+        high = greatest(jnp.where(possible, reached, -jnp.inf))
+        return high - least(jnp.where(possible, reached, jnp.inf))
 
     def at_all_pairs(self, task: Task, reached: Float[Array, "K #P"]) -> Regressors:
         """k and x of every pair, given V at each successor."""
         base, features, *_ = self.coordinates(task)
         return stored(contract(base, reached)), stored(contract(features, reached[:, None]))
+
+
+def _reached(task: Task, value: Float[Array, " S"], pair: Count) -> Float[Array, " K"]:
+    return value if task.successors is None else task.with_restart(value)[task.successors_of(pair)]
 
 
 class Memo(NamedTuple):

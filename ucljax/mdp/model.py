@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from ucljax.core.arrays import contract
+from ucljax.core.checks import check_shapes, checked_index
 from ucljax.mdp.task import Task
 
 
@@ -20,6 +22,8 @@ class MDP(NamedTuple):
     @property
     def kernel(self) -> Float[Array, "K P"]:
         """The probability of each successor of each pair."""
+        shape = (self.task.raw.features.shape[1], len(self.task.blocks))
+        check_shapes("this task", theta=(self.theta, shape), start=(self.start, [self.task.states]))
         if self.truth is not None:
             return self.truth
         features = jnp.swapaxes(self.task.raw.features, 0, 1)
@@ -34,6 +38,29 @@ class MDP(NamedTuple):
         task, kernel = self.task, self.kernel
         if task.successors is not None:
             pairs = jnp.arange(kernel.shape[1])[None]
-            table = jnp.zeros((task.states, kernel.shape[1]), task.dtype)
-            kernel = table.at[task.successors, pairs].add(kernel)
+            table = jnp.zeros((task.states + 1, kernel.shape[1]), task.dtype)
+            table = table.at[task.successors, pairs].add(kernel)
+            kernel = table[:-1]
+            if task.restart is not None:
+                kernel += task.restart[:, None] * table[-1:]
         return kernel.reshape(task.states, -1, task.states).T
+
+
+def model(task: Task, theta: Float[ArrayLike, " d"], start: ArrayLike = 0) -> MDP:
+    """The model P(s'|s,a) = ⟨φ(s'|s,a), θ⟩ on a task's features. θ may be traced.
+
+    θ is in the coordinates of the features as they were given, and is trusted to make the rows
+    distributions. For a tabular task it has the shape of `MDP.theta`. `start` is the first state,
+    or its distribution.
+
+    >>> import jax, ucljax
+    >>> task = ucljax.envs.hard(jax.random.key(0), d=2).task
+    >>> print(f"{ucljax.model(task, [0.05, 1.0]).transitions[0, 1, 1]:.2f}")
+    0.15
+    """
+    theta = jnp.asarray(theta, task.dtype)
+    theta = theta[:, None] if theta.ndim == 1 else theta
+    check_shapes("this task", theta=(theta, (task.raw.features.shape[1], len(task.blocks))))
+    if jnp.ndim(start) == 0:
+        start = jax.nn.one_hot(checked_index("start", start, task.states), task.states)
+    return MDP(task, theta * task.units.features[:, None], jnp.asarray(start, task.dtype))
