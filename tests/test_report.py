@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import itertools
 import json
 import re
 import shutil
@@ -48,6 +49,10 @@ def key(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
+def notes(ax):
+    return " ".join(text.get_text() for text in ax.texts).replace("\n", " ")
+
+
 def lines(ax, **style):
     matching = (
         line for line in ax.lines if all(mpl.artist.get(line, k) == v for k, v in style.items())
@@ -66,7 +71,7 @@ def test_mistakes_against_epsilon():
     assert_allclose(lines(ax, linestyle="-")[0].T, [last["epsilon"], last.mean("seed")])
     assert_allclose(lines(ax, linestyle="--")[0][:, 1], np.sort(last, axis=0)[37])
     assert slope(*lines(ax, linestyle=":")) == pytest.approx(-2)
-    assert "too few seeds for a quantile" in key(
+    assert "Too few seeds for a quantile" in notes(
         drawn(report.mistakes_against_epsilon, data.isel(seed=range(19)))
     )
 
@@ -74,12 +79,18 @@ def test_mistakes_against_epsilon():
 def test_lines_have_their_laws_and_the_theorems_guides():
     data = dataset(three_lines(), noise=0)
     for ax, slopes in [
-        (drawn(report.envelope, data), [-2, -2]),
-        (drawn(report.against_option, data, "d", "suboptimal"), [1.5, 2]),
-        (drawn(report.against_option, data, "gamma"), [4, 4, 6]),
+        (drawn(report.envelope, data), [-2, -2, -2]),
+        (drawn(report.against_option, data, "d", "suboptimal"), [1.5, 1.5, 2]),
+        (drawn(report.against_option, data, "gamma"), [4, 4, 4, 6]),
     ]:
-        found = [points for style in ("-", ":", "-.") for points in lines(ax, linestyle=style)]
+        found = [
+            points for style in ("-", "--", ":", "-.") for points in lines(ax, linestyle=style)
+        ]
         assert_allclose(list(map(slope, found)), slopes, atol=1e-3)
+        points, law, guide = found[:3]
+        assert_allclose(np.sort(law[[0, -1]], axis=0), np.sort(points[[0, -1]], axis=0), rtol=1e-3)
+        # A guide lies below the data, and so does not read as a bound.
+        assert (np.log(guide[:, 1]) < np.interp(np.log(guide[:, 0]), *np.log(points).T)).all()
     assert ax.get_title("left") == "d = 3, smallest gap ≈ 0.0333"
 
 
@@ -90,6 +101,62 @@ def test_lower_bounds_are_marked():
     assert lines(ax, marker="^")[0][:, 0].tolist() == [3]
     assert lines(ax, marker="o")[0][:, 0].tolist() == [2, 4]
     assert "not settled: a lower bound" in key(ax)
+
+
+def test_every_limit_of_a_fit_is_on_its_figure():
+    data = dataset(grid(agent=["one", "other"], d=[2, 3, 4]))
+    data["mistakes"][1, :, -1] *= 2
+    ax = drawn(report.against_option, data, "d", epsilon=0.01)
+    fits = [f for f in report.statistics(data, epsilon=0.01)["fits"] if f["quantity"] == "mistakes"]
+    limits = [limit for fit in fits for limit in fit["caveats"] + fit["excluded"]]
+    assert {"two points cannot show that the law is a power", "d = 3: not settled"} < set(limits)
+    assert all(limit[1:] in notes(ax) for limit in limits)
+    assert "one: two points" in notes(ax)
+    assert "other: two points" not in notes(ax)
+
+
+@pytest.mark.parametrize("figure", [report.against_option, report.agents])
+@pytest.mark.parametrize("rare", [0, 1, 3])
+def test_zeros_and_wide_intervals_stay_on_the_axis(figure, rare):
+    data = dataset(grid(d=[2, 3, 4], agent=["one", "other"]))
+    data["mistakes"][0, rare:] = 0
+    ax = drawn(figure, data, *["d"] * (figure is report.against_option), epsilon=0.01)
+    marks = [line.get_xydata() for line in ax.lines if line.get_marker() in tuple("osD")]
+    assert sum(map(len, marks)) == 6
+    marks += [path.vertices for band in ax.collections for path in band.get_paths()]
+    inside = (ax.transData - ax.transAxes).transform(np.concatenate(marks))
+    assert ((inside >= 0) & (inside <= 1)).all()
+
+
+def test_the_key_and_the_notes_leave_the_width_to_the_axis():
+    figure = Figure((4.5, 6), layout="constrained")
+    data = dataset(grid(agent=["a long name for an agent", "other"], d=[2, 3]))
+    report.against_option(data, ax := figure.add_subplot(), "d")
+    figure.draw_without_rendering()
+    assert ax.get_position().width > 0.75
+    below = [artist.get_window_extent() for artist in (ax.xaxis.label, ax.get_legend(), *ax.texts)]
+    assert all(upper.y0 >= lower.y1 - 1 >= 0 for upper, lower in itertools.pairwise(below))
+
+
+def test_an_agent_can_be_renamed(store, capsys, undrawn):
+    data = dataset(grid(agent=["mine:agent", "upac-uclk"]))
+    named = report.renamed(report.renamed(data, {"mine:agent": "Mine"}), {"upac-uclk": "Theirs"})
+    assert key(drawn(report.against_rounds, named)) == ["Mine", "Theirs"]
+    (row,) = report.statistics(named)["differences"]
+    assert (row["agent"], row["reference"]) == ("Theirs", "Mine")
+    with pytest.raises(ValueError, match="name of its own"):
+        report.renamed(data, {"mine:agent": "upac-uclk"})
+    assert main(["report", str(store), "--json", "--rename", "upac-uclk = UPAC, η=1"]) == 0
+    assert json.loads(capsys.readouterr().out)["cells"][0]["options"]["agent"] == "UPAC, η=1"
+    assert "choose from upac-uclk" in refusal(capsys, "report", store, "--rename", "upac=A")
+    assert "AGENT=NAME" in refusal(capsys, "report", store, "--rename", "A")
+
+
+def test_the_page_opens_on_the_law_with_the_most_points():
+    cells = [*grid(gamma=[0.8, 0.95]), *grid(d=[2, 3, 4, 5])]
+    assert topics(results_of(dataset(cells)))[0][0].name == "mistakes-vs-d"
+    faint = dataset(cells, mean=lambda _: 5)
+    assert topics(results_of(faint))[0][0].name == "mistakes-vs-epsilon"
 
 
 def test_thirty_values_of_d_share_a_colour_bar():
@@ -122,19 +189,25 @@ def test_names_are_drawn_as_written():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("fault", ["zero", "broken"])
-def test_figures_with_nothing_to_draw(fault):
+def test_figures_with_nothing_to_draw(fault, tmp_path):
     data = dataset(grid(d=[2, 3], agent=["a", "b"]), seeds=1, mean=lambda _: 0)
     if fault == "broken":
         data["regret"][:] = np.nan
     results = results_of(data)
     for topic, _ in topics(results):
         if "regret" not in topic.name:
-            drawn(topic.draw, results.only(topic.panels[0])).figure.draw_without_rendering()
+            ax = drawn(topic.draw, results.only(topic.panels[0]))
+            ax.figure.draw_without_rendering()
+            assert ax.has_data() == (fault == "zero")
+    if fault == "broken":  # an empty panel is left out
+        report.write_report(data, tmp_path)
+        assert not list(tmp_path.glob("*.png"))
 
 
 def test_panels_follow_the_lines_of_a_study_and_count_what_they_omit():
     def first_topic(cells):
-        return topics(results_of(dataset(cells, seeds=2)))[0]
+        found = topics(results_of(dataset(cells, seeds=2)))
+        return next(pair for pair in found if pair[0].name == "mistakes-vs-epsilon")
 
     topic, omitted = first_topic(three_lines())
     varied = [

@@ -73,6 +73,14 @@ def test_lower_bounds_zeros_and_broken_cells_stay_out_of_fits():
     assert "d = 4" in warned(found, "Broken")[0]
 
 
+def test_counts_near_zero_give_no_fit():
+    data = dataset(grid(d=[2, 3, 4, 5]), mean=lambda options: 0.8 * options["d"] ** 2, noise=0)
+    assert fits(data)["d"]["excluded"] == ["d = 2: near zero", "d = 3: near zero"]
+    data["suboptimal"][2, 1:], data["suboptimal"][2, 0] = 0, 1e6  # one seed in 32 is a fluke
+    fit = fits(data)["d"]
+    assert (fit["exponent"], fit["excluded"][-1]) == (None, "d = 4: near zero")
+
+
 def test_one_model_gives_no_exponent_in_epsilon():
     found = statistics(dataset([{}]))
     assert found["fits"] == []
@@ -82,7 +90,8 @@ def test_one_model_gives_no_exponent_in_epsilon():
 def test_few_seeds_or_rare_mistakes_give_no_interval():
     assert fits(dataset(grid(d=[2, 4]), seeds=7))["d"]["low"] is None
     data = dataset(grid(d=[2, 4]))
-    data["suboptimal"][0, 1:] = 0
+    data["suboptimal"][0, 5:] = 0
+    data["suboptimal"][0, :5] = 1000
     fit = fits(data)["d"]
     assert fit["low"] is fit["high"] is None
     assert "too few seeds made a mistake for an interval" in fit["caveats"]
@@ -179,6 +188,9 @@ def test_the_default_epsilon_is_the_smallest_that_can_be_fitted():
     assert statistics(data)["epsilon"] == 0.001
     data["mistakes"][0, :, -1, 0] *= 2
     assert statistics(data)["epsilon"] == 0.01
+    more = dataset(grid(d=[2, 3, 4]))
+    more["mistakes"][2, :, -1, 0] *= 2
+    assert statistics(more)["epsilon"] == 0.01
     mostly_zero = dataset(grid(d=[2, 3, 20, 21, 22]))
     mostly_zero["mistakes"][:, :, -1, 0] *= 2
     assert statistics(mostly_zero)["epsilon"] == 0.001

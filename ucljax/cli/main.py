@@ -1,6 +1,8 @@
 """Arguments and exit statuses. Nothing slow is imported before a command needs it."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import re
 import signal
@@ -71,7 +73,10 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
         "--epsilon",
         type=float,
         metavar="X",
-        help="the measured epsilon to count mistakes at (the smallest that can be fitted)",
+        help="the measured epsilon to count mistakes at (the smallest that can best be fitted)",
+    )
+    report.add_argument(
+        "--rename", action="append", default=[], metavar="AGENT=NAME", help="another name for one"
     )
     report.add_argument("--json", action="store_true", help="print the statistics as JSON")
 
@@ -118,6 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = options.pop("command")
     tolerate_any_encoding()
     quieten_old_jax()
+    atexit.register(gc.freeze)  # or a last collection of garbage takes 0.4 s
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         with warnings.catch_warnings():

@@ -10,6 +10,7 @@ from ucljax.report.figures import (
     samples_per_level,
 )
 from ucljax.report.page import write_report
+from ucljax.report.results import renamed
 from ucljax.report.summary import statistics
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "coverage",
     "envelope",
     "mistakes_against_epsilon",
+    "renamed",
     "samples_per_level",
     "statistics",
     "write_report",

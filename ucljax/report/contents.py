@@ -1,6 +1,7 @@
 """Which figures a study gets, split into panels that stay legible."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,8 +10,7 @@ import numpy as np
 
 from ucljax.report import figures
 from ucljax.report.drawing import legible
-from ucljax.report.inference import fitted_quantities
-from ucljax.report.labels import QUANTITIES
+from ucljax.report.inference import LAWS, fit
 from ucljax.report.lines import GAP, Line, envelopes, gaps_differ, lines_along, rivals
 from ucljax.report.results import Results, groups
 from ucljax.sweeps.summary import Cell, Options
@@ -38,12 +38,12 @@ def _split(
     """Cover the series with few panels, each along one option or across agents."""
     if legible(series):
         return [list(range(len(series)))]
-    agent_side = {name for name in results.swept if name not in results.model_options}
+    agent_side, indices = set(results.agent_options), range(len(series))
     freedoms = [agent_side, agent_side - {"radius_scale"}, *({n} for n in (*results.swept, GAP))]
-    candidates = [*preferred, *(group for free in freedoms for group in groups(series, free))]
-    candidates = [group for group in candidates if legible([series[i] for i in group])]
-    candidates += [[index] for index in range(len(series))]
-    left, panels = set(range(len(series))), list[list[int]]()
+    alike = (group for free in freedoms for group in groups(indices, free, series.__getitem__))
+    candidates = [group for group in (*preferred, *alike) if legible([series[i] for i in group])]
+    candidates += [[index] for index in indices]
+    left, panels = set(indices), list[list[int]]()
     while left and len(panels) < _MOST_PANELS:
         panels.append(max(candidates, key=lambda group: len(left.intersection(group))))
         left -= set(panels[-1])
@@ -70,7 +70,14 @@ def _of_rows(rows: Sequence[list[Cell]]) -> list[list[Cell]]:
     return [[cell for row in rows[i : i + _MOST_ROWS] for cell in row] for i in starts]
 
 
-def _against_options(results: Results) -> Iterator[Topic]:
+def _words(results: Results, quantity: str) -> tuple[str, str]:
+    """A quantity in a file's name, and at the start of a heading."""
+    name = results.names[quantity]
+    return "mistakes" if quantity == results.count else quantity, name[0].upper() + name[1:]
+
+
+def _against_options(results: Results) -> Iterator[tuple[int, Topic]]:
+    """Each with the most points in a law of the count, for the best one to open the page."""
     for number, option in enumerate(results.swept, 1):
         lines = lines_along(results, option)
         # Two values of an agent's option are an ablation, which the agents' figure shows.
@@ -78,15 +85,20 @@ def _against_options(results: Results) -> Iterator[Topic]:
             continue
         axis = "H" if option == "gamma" else option
         name = axis if re.fullmatch(r"[a-z0-9_]{1,40}|H", axis) else f"option-{number}"
-        for quantity in dict.fromkeys(["mistakes", *fitted_quantities(option), "regret"]):
-            fitted = quantity in fitted_quantities(option)
-            yield Topic(
-                f"{quantity}-vs-{name}",
-                f"{QUANTITIES[quantity].capitalize()} against {axis}",
-                "Means at each cell's last round."
-                + (" The table of exponents gives each fit's limits." if fitted else ""),
-                functools.partial(figures.against_option, option=option, quantity=quantity),
-                _of_lines(results, lines),
+        for quantity in (results.count, *["suboptimal"] * (option in LAWS), "regret"):
+            lawful = quantity == results.count and option in LAWS
+            laws = (fit(results, line, quantity) for line in lines if lawful)
+            points = [len(law["points"]) for law in laws if not math.isnan(law["exponent"])]
+            file, words = _words(results, quantity)
+            yield (
+                max(points, default=0),
+                Topic(
+                    f"{file}-vs-{name}",
+                    f"{words} against {axis}",
+                    "Means over seeds, at each cell's last round.",
+                    functools.partial(figures.against_option, option=option, quantity=quantity),
+                    _of_lines(results, lines),
+                ),
             )
 
 
@@ -98,10 +110,11 @@ def _agents(results: Results) -> Iterator[Topic]:
         for panel in (_split(results, shapes) if models else [])
         for rows in _of_rows(figures.agent_rows(results.only(c for i in panel for c in models[i])))
     ]
-    for quantity in ("mistakes", "regret"):
+    for quantity in (results.count, "regret"):
+        file, words = _words(results, quantity)
         yield Topic(
-            f"agents-{quantity}",
-            f"Agents side by side: {quantity}",
+            f"agents-{file}",
+            f"{words}, with agents side by side",
             "Means at each cell's last round. Coverage is bold where it is below 1−δ, and n/a "
             "for an agent without confidence sets.",
             functools.partial(figures.agents, quantity=quantity),
@@ -136,10 +149,12 @@ def topics(results: Results) -> list[tuple[Topic, int]]:
     """The topics that have panels, each with the number of cells that did not fit in them."""
     by_cell = _of_cells(results, results.cells)
     spread = [p for p in by_cell if gaps_differ(np.concatenate([cell.gaps for cell in p]))]
+    swept = sorted(_against_options(results), key=lambda pair: -pair[0])
     found = [
+        *(topic for points, topic in swept if points),
         Topic(
             "mistakes-vs-epsilon",
-            "Mistakes against ε",
+            f"{_words(results, results.count)[1]} against ε",
             "The theorem bounds the 1−δ quantile. One model's curve flattens once ε is below its "
             "smallest gap, so no exponent is fitted here.",
             figures.mistakes_against_epsilon,
@@ -155,15 +170,15 @@ def topics(results: Results) -> list[tuple[Topic, int]]:
         ),
         *(
             Topic(
-                f"{quantity}-vs-rounds",
-                f"{quantity.capitalize()} against rounds",
-                "A total has settled if the last decade of rounds added under 1% to its mean.",
+                f"{_words(results, quantity)[0]}-vs-rounds",
+                f"{_words(results, quantity)[1]} against rounds",
+                "Means over seeds. A filled marker ends a total that has settled.",
                 functools.partial(figures.against_rounds, quantity=quantity),
                 by_cell,
             )
-            for quantity in ("mistakes", "regret")
+            for quantity in (results.count, "regret")
         ),
-        *_against_options(results),
+        *(topic for points, topic in swept if not points),
         *_agents(results),
         Topic(
             "samples-per-level",

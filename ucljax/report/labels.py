@@ -5,20 +5,22 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ucljax.report.results import Results, varying
-from ucljax.sweeps.intervals import Estimate
 from ucljax.sweeps.summary import Cell, Options
-
-QUANTITIES = {"mistakes": "mistakes", "suboptimal": "suboptimal rounds", "regret": "regret"}
 
 _SHORT = {"gamma": "γ", "delta": "δ", "separation": "Δ", "radius_scale": "scale"}
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def raised(power: int) -> str:
+    """A whole number as a superscript."""
+    return str(power).translate(_RAISED)
 
 
 def scientific(value: float) -> str:
     """Up to three digits times a power of ten."""
     digits, power = f"{value:.2e}".split("e")
     digits = f"{float(digits):g}·".removeprefix("1·").replace("-", "−")
-    return f"{digits}10{str(int(power)).translate(_RAISED)}"
+    return f"{digits}10{raised(int(power))}"
 
 
 def number(value: float | None) -> str:
@@ -30,18 +32,17 @@ def number(value: float | None) -> str:
     return scientific(value)
 
 
-def exponent_text(value: float, low: float | None, high: float | None) -> str:
-    """An exponent and its interval."""
-    known = low is not None and math.isfinite(low)
-    return f"{value:.2f} ({f'{low:.2f} to {high:.2f}' if known else 'no interval'})".replace(
-        "-", "−"
-    )
+def exponent_text(fit: dict[str, Any]) -> str:
+    """A fit's exponent and its interval."""
+    known = fit["low"] is not None and math.isfinite(fit["low"])
+    interval = f"{fit['low']:.2f} to {fit['high']:.2f}" if known else "no interval"
+    return f"{fit['exponent']:.2f} ({interval})".replace("-", "−")
 
 
 def coverage_text(cells: Iterable[Cell]) -> str:
     """The range of the cells' coverage, rounded down so that a loss never reads as 100%."""
-    shares: Iterable[Estimate] = (cell.coverage for cell in cells)
-    known = [math.floor(round(100 * s.value, 6)) for s in shares if not math.isnan(s.value)]
+    shares = (cell.coverage.value for cell in cells)
+    known = [math.floor(round(100 * share, 6)) for share in shares if not math.isnan(share)]
     return "–".join(map(str, sorted({min(known), max(known)}))) + "%" if known else "n/a"
 
 
@@ -72,8 +73,7 @@ def labels(results: Results, options: Sequence[Options]) -> tuple[str, list[str]
     """
     differing = varying(options)
     shared = [name for name in (*results.swept, "smallest_gap") if name not in differing]
-    ablated = [n for n in differing if n in results.swept and n not in results.model_options]
-    ablated = [name for name in ablated if name != "radius_scale"]
+    ablated = [n for n in differing if n in results.agent_options and n != "radius_scale"]
     baseline = {name: options[0].get(name) for name in ablated if len(ablated) > 1}
 
     def label(own: Options) -> str:

@@ -43,9 +43,8 @@ def gaps_differ(gaps: np.ndarray) -> bool:
 
 
 def _grouped(cells: Sequence[Cell], free: Sequence[str]) -> Iterator[tuple[Options, list[Cell]]]:
-    for group in groups([cell.options for cell in cells], free):
-        fixed = {name: v for name, v in cells[group[0]].options.items() if name not in free}
-        yield fixed, [cells[index] for index in group]
+    for group in groups(cells, free):
+        yield {name: v for name, v in group[0].options.items() if name not in free}, group
 
 
 def _gap_options(results: Results) -> list[str]:
@@ -106,5 +105,4 @@ def envelopes(results: Results) -> list[Line]:
 
 def rivals(results: Results) -> list[list[Cell]]:
     """For each model that several agents met, their cells. The first is the reference."""
-    agent_side = [name for name in results.swept if name not in results.model_options]
-    return [group for _, group in _grouped(results.cells, agent_side) if len(group) > 1]
+    return [group for group in groups(results.cells, results.agent_options) if len(group) > 1]

@@ -30,12 +30,14 @@ _DPI = 300
 
 
 def _render(topic: Topic, panel: Results) -> dict[str, bytes]:
-    """A panel as PNG and PDF. The axis has a fixed size, and the labels add to it."""
+    """A panel as PNG and PDF, unless it is empty. Labels add to the axis's fixed size."""
     width, height = _AXIS_INCHES
     rows = topic.rows(panel)
     with matplotlib.style.context(["default", _STYLE]):
         figure = Figure((width, _ROW_INCHES * max(rows, 9) if rows else height), dpi=_DPI)
-        topic.draw(panel, figure.add_axes((0, 0, 1, 1)))
+        topic.draw(panel, ax := figure.add_axes((0, 0, 1, 1)))
+        if not ax.has_data():
+            return {}
         box = figure.get_tightbbox().padded(0.06)  # type: ignore[call-arg]
         buffers = {"png": io.BytesIO(), "pdf": io.BytesIO()}
         figure.savefig(buffers["png"], format="png", bbox_inches=box)
@@ -87,7 +89,7 @@ def write_report(
     Args:
         data: from `load` or `sweep`, or a selection of it.
         folder: where to write. An earlier report there is replaced, and other files are kept.
-        epsilon: the ε of N_ε; by default the smallest at which a fit is possible.
+        epsilon: the ε of N_ε; by default the smallest at which the most cells can be fitted.
 
     Returns:
         The statistics.
@@ -101,10 +103,11 @@ def write_report(
         images = {}
         for number, cells in enumerate(topic.panels, 1):
             name = f"{topic.name}-{number}" if len(topic.panels) > 1 else topic.name
-            rendered = _render(topic, results.only(cells))
-            files |= {f"{name}.{suffix}": content for suffix, content in rendered.items()}
-            images[name] = base64.b64encode(rendered["png"]).decode()
-        sections.append({"topic": topic, "images": images, "omitted": omitted})
+            if rendered := _render(topic, results.only(cells)):
+                files |= {f"{name}.{suffix}": content for suffix, content in rendered.items()}
+                images[name] = base64.b64encode(rendered["png"]).decode()
+        if images:
+            sections.append({"topic": topic, "images": images, "omitted": omitted})
     files[PAGE] = _page(results, found, sections)
     replace_files(Path(folder).expanduser(), files)
     return found

@@ -4,19 +4,25 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
 
 from ucljax.sweeps.describing.study import Axes
+from ucljax.sweeps.intervals import LEAST_BOOTSTRAP_SEEDS
 from ucljax.sweeps.storing.grid import AXES, slots
 from ucljax.sweeps.summary import ROLLOUT_RANGE, TOTALS, Cell, Options, reduced
+
+COUNTS = ("n_epsilon", "mistakes")
+NEAR_ZERO = 10  # rounds a seed: a smaller count is set by its first few rounds, and by no law
 
 _REQUIRED = (*TOTALS, "plans", "smallest_gap", "level_samples")
 _READ = (*_REQUIRED, *ROLLOUT_RANGE, "unconverged_plans", "overflow", "empty_sets", "covered")
 _BYTES_AT_ONCE = 2**27
+
+Item = TypeVar("Item")
 
 
 @dataclasses.dataclass
@@ -27,10 +33,17 @@ class Results:
     unstarted: list[Options]
     epsilons: np.ndarray
     epsilon: float
+    count: str  # the quantity that stands for mistakes
+    names: dict[str, str]  # of the quantities that all cells have
     attributes: dict[str, Any]
     swept: list[str]
     model_options: list[str]
     fits: dict[Any, Any] = dataclasses.field(default_factory=dict)  # each is bootstrapped once
+
+    @property
+    def agent_options(self) -> list[str]:
+        """The swept options that leave the model alone."""
+        return [name for name in self.swept if name not in self.model_options]
 
     def only(self, cells: Iterable[Cell]) -> "Results":
         """Some of the cells, labelled as in the whole study."""
@@ -48,14 +61,25 @@ def varying(options: Sequence[Options]) -> list[str]:
     return [name for name in names if len({own.get(name) for own in options}) > 1]
 
 
-def groups(options: Sequence[Options], free: Iterable[str]) -> list[list[int]]:
-    """The indices of `options`, grouped by the values of all names but the `free` ones."""
-    found: dict[frozenset[Any], list[int]] = {}
+def groups(
+    items: Iterable[Item],
+    free: Iterable[str],
+    options: Callable[[Any], Options] = lambda cell: cell.options,
+) -> list[list[Item]]:
+    """Items, grouped by the values of all their options but the `free` ones."""
+    found: dict[frozenset[Any], list[Item]] = {}
     ignored = set(free)
-    for index, own in enumerate(options):
-        key = frozenset(item for item in own.items() if item[0] not in ignored)
-        found.setdefault(key, []).append(index)
+    for item in items:
+        key = frozenset(pair for pair in options(item).items() if pair[0] not in ignored)
+        found.setdefault(key, []).append(item)
     return list(found.values())
+
+
+def unfit(cell: Cell, quantity: str) -> str | None:
+    """Why a total must stay out of fits, if it must."""
+    mean = cell.mean(quantity)
+    faint = mean.value < NEAR_ZERO or (mean.low <= 0 and len(cell.seeds) >= LEAST_BOOTSTRAP_SEEDS)
+    return cell.unfit(quantity) or ("near zero" if faint else None)
 
 
 def _cells(data: xr.Dataset) -> Iterator[tuple[Options, Cell | None]]:
@@ -71,9 +95,11 @@ def _cells(data: xr.Dataset) -> Iterator[tuple[Options, Cell | None]]:
         window = (*corner[:-1], slice(corner[-1], corner[-1] + block))
         return {name: variable[window].values for name, variable in variables.items()}
 
-    found = list(slots(data))
+    found, agent_names = list(slots(data)), json.loads(data.attrs.get("agent_names", "{}"))
     cells = {}
     for place, options, entry in sorted(found, key=lambda slot: slot[0]):
+        if options.get("agent") in agent_names:
+            options["agent"] = agent_names[options["agent"]]
         if place and block:
             shift = place[-1] % block
             own = {k: v[shift] for k, v in read(*place[:-1], place[-1] - shift).items()}
@@ -89,9 +115,7 @@ def _model_options(cells: list[Cell], swept: list[str], recorded: dict[str, str]
     agent_side = [name for name in swept if kinds.get(name, "model") != "model"]
 
     def leaves_models_alone(name: str) -> bool:
-        alike = [
-            [cells[i] for i in g] for g in groups([c.options for c in cells], [name, *agent_side])
-        ]
+        alike = groups(cells, [name, *agent_side])
         tests = [group for group in alike if name in varying([cell.options for cell in group])]
         gaps = ([c.by_seed("smallest_gap", shared_seeds(g)) for c in g] for g in tests)
         return bool(tests) and all(np.allclose(g, g[0], rtol=1e-6, atol=0) for g in gaps)
@@ -99,19 +123,41 @@ def _model_options(cells: list[Cell], swept: list[str], recorded: dict[str, str]
     return [n for n in swept if n not in agent_side and (n in kinds or not leaves_models_alone(n))]
 
 
-def _column(cells: list[Cell], epsilons: np.ndarray, epsilon: float | None) -> int:
-    """The index of `epsilon`; by default of the smallest ε at which a fit is possible."""
+def _merit(cells: list[Cell], count: str, column: int, epsilon: float) -> tuple[float, ...]:
+    """How well an ε shows a law: by the cells that can be fitted, first those with wider gaps."""
+    for cell in cells:
+        cell.column = column
+    # At an ε so large that most counts are zero, the few others are flukes.
+    flukes = 2 * sum(cell.mean(count).value == 0 for cell in cells) > len(cells)
+    gaps = np.array([cell.gap for cell in cells if not flukes and not unfit(cell, count)])
+    sizes = (int(np.sum(gaps > epsilon)), len(gaps))
+    return *(size if size >= min(2, len(cells)) else 0 for size in sizes), -epsilon
+
+
+def _column(cells: list[Cell], count: str, epsilons: np.ndarray, epsilon: float | None) -> int:
+    """The index of `epsilon`, or of the best one."""
     if epsilon is None:
-        lasts = [cell.curves["mistakes"].at(-1) for cell in cells]
-        positive = np.array([last.value > 0 for last in lasts])
-        usable = (positive & [last.settled for last in lasts]).sum(axis=0) >= min(2, len(cells))
-        # At an ε so large that most counts are zero, the few others are flukes.
-        return int(np.lexsort((epsilons, ~usable | (positive.mean(axis=0) < 0.5)))[0])
+        return max(range(len(epsilons)), key=lambda i: _merit(cells, count, i, epsilons[i]))
     distances = np.abs(epsilons - epsilon)
     if not distances.min() <= 0.005 * epsilons[distances.argmin()]:  # labels have three digits
         listed = ", ".join(f"{value:g}" for value in epsilons)
         raise ValueError(f"epsilon {epsilon:g} was not measured; these results have {listed}")
     return int(distances.argmin())
+
+
+def renamed(data: xr.Dataset, agents: Mapping[str, str]) -> xr.Dataset:
+    """The dataset, with other names for some of its agents in every figure and table.
+
+    Example:
+        `renamed(data, {"my_agents:weighted": "Weighted", "upac-uclk": "UPAC-UCLK"})`
+    """
+    names = {name: name for name in np.unique(data["agent"]).tolist()}
+    for name in agents.keys() - names.keys():
+        raise ValueError(f"there is no agent {name!r} to rename; choose from {', '.join(names)}")
+    names |= json.loads(data.attrs.get("agent_names", "{}")) | dict(agents)
+    if len({*names.values()} - {""}) < len(names):
+        raise ValueError("each agent needs a name of its own")
+    return data.assign_attrs(agent_names=json.dumps(names))
 
 
 def results_of(data: xr.Dataset | Results, epsilon: float | None = None) -> Results:
@@ -130,7 +176,10 @@ def results_of(data: xr.Dataset | Results, epsilon: float | None = None) -> Resu
     if not cells:
         raise ValueError("no run has reached a checkpoint yet, so there is nothing to report")
     epsilons = data["epsilon"].values
-    column = _column(cells, epsilons, epsilon)
+    count, rollouts = "mistakes", data.attrs.get("gap") == "rollout"
+    names = {"mistakes": "N_ε" if rollouts else "policy count", "suboptimal": "suboptimal rounds"}
+    names["regret"] = "regret (estimated)" if rollouts else "regret"
+    column = _column(cells, count, epsilons, epsilon)
     for cell in cells:
         cell.column = column
     swept = varying([cell.options for cell in cells] + unstarted)
@@ -139,6 +188,8 @@ def results_of(data: xr.Dataset | Results, epsilon: float | None = None) -> Resu
         unstarted=unstarted,
         epsilons=epsilons,
         epsilon=float(epsilons[column]),
+        count=count,
+        names=names,
         attributes={**manifest.get("settings", {}), **data.attrs},
         swept=swept,
         model_options=_model_options(cells, swept, manifest.get("kinds", {})),

@@ -1,7 +1,5 @@
 """The statistics of a study, as plain JSON."""
 
-import collections
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from ucljax.report.labels import labels
 from ucljax.report.lines import GAP, envelopes, lines_along, rivals
 from ucljax.report.results import Results, results_of
 from ucljax.sweeps.intervals import CONFIDENCE, quantile_ranks
-from ucljax.sweeps.summary import ROLLOUT_RANGE, TOTALS, Cell
+from ucljax.sweeps.summary import ROLLOUT_RANGE, Cell
 
 _NAMED_CELLS = 4
 
@@ -22,7 +20,7 @@ def _coverage(cell: Cell) -> dict[str, float]:
     return dict(zip(("value", "low", "high"), cell.coverage, strict=False))
 
 
-def _row(cell: Cell, label: str) -> dict[str, Any]:
+def _row(results: Results, cell: Cell, label: str) -> dict[str, Any]:
     return {
         "label": label,
         "options": cell.options,
@@ -32,7 +30,7 @@ def _row(cell: Cell, label: str) -> dict[str, Any]:
         "planned_seeds": cell.planned_seeds,
         "broken_seeds": cell.broken_seeds,
         "smallest_gap": cell.gap,
-        **{name: cell.mean(name)._asdict() for name in TOTALS},
+        **{name: cell.mean(name)._asdict() for name in results.names},
         "mistakes_quantile": {"level": 1 - cell.delta, **cell.quantile.at(cell.column)._asdict()},
         **{name: cell.mean(name).value for name in ROLLOUT_RANGE if name in cell.curves},
         "coverage": _coverage(cell),
@@ -43,47 +41,45 @@ def _approximations(results: Results) -> list[str]:
     leaps = sorted({cell.options.get("leap", 0) for cell in results.cells} - {0})
     found = [f"Leaping, at η = {leap:g}: the agent plans once an epoch." for leap in leaps]
     if results.attributes.get("gap") == "rollout":
-        return [
-            *found,
-            "Rollout gaps: mistakes and regret are estimates. The rollout range is the count if "
-            "every rollout within its noise of ε is decided one way or the other. Suboptimal "
-            "rounds are those of the policy gap.",
-        ]
-    return [
-        *found,
-        "Policy gaps: the round's policy, held for ever, stands in for the agent's own.",
-    ]
+        found.append(
+            "Rollout gaps: N_ε and regret are estimates. The rollout range is the count if every "
+            "rollout within its noise of ε is decided one way or the other. Suboptimal rounds are "
+            "those of the policy gap."
+        )
+    else:
+        found.append(
+            "The policy count stands in for N_ε, which some or all of these runs lack. It takes "
+            "the round's policy, held for ever, for the agent's own, and can be several times less."
+        )
+    return found
 
 
-def _warnings(results: Results, names: list[str], unstarted: list[str]) -> list[str]:
-    def where(test: Callable[[Cell], Any]) -> list[str]:
-        return [name for name, cell in zip(names, results.cells, strict=False) if test(cell)]
-
-    def ranks(cell: Cell) -> np.ndarray:
-        return np.isnan(quantile_ranks(len(cell.seeds), cell.delta))
-
-    faults = collections.defaultdict(list)
-    for name, cell in zip(names, results.cells, strict=False):
-        for fault in cell.faults:
-            faults[fault].append(name)
-    affected = {
-        "Unfinished: nothing has been measured": unstarted,
-        **faults,
-        "Lost coverage: under 1−δ of the seeds kept it, so the theorem does not apply": where(
-            lambda c: c.lost_coverage
+def _notices(results: Results, cell: Cell) -> list[str]:
+    no_quantile, _, unbounded = np.isnan(quantile_ranks(len(cell.seeds), cell.delta))
+    found = {
+        "Lost coverage: under 1−δ of the seeds kept it, so the theorem does not apply": (
+            cell.lost_coverage
         ),
-        "Some seeds lost coverage, though no more than δ of them": where(
-            lambda c: c.coverage.value < 1 and not c.lost_coverage
+        "Some seeds lost coverage, though no more than δ of them": (
+            cell.coverage.value < 1 and not cell.lost_coverage
         ),
-        "Not settled: some counts are lower bounds, and stay out of fits": where(
-            lambda c: "not settled" in map(c.unfit, TOTALS[:2])
+        "Not settled: some counts are lower bounds, and stay out of fits": (
+            "not settled" in map(cell.unfit, (results.count, "suboptimal"))
         ),
-        "Too few seeds for the 1−δ quantile, which needs 1/δ": where(lambda c: ranks(c)[0]),
-        "Too few seeds to bound the 1−δ quantile from above, which needs about 3.7/δ": where(
-            lambda c: not ranks(c)[0] and ranks(c)[2]
+        "Too few seeds for the 1−δ quantile, which needs 1/δ": no_quantile,
+        "Too few seeds to bound the 1−δ quantile from above, which needs about 3.7/δ": (
+            unbounded and not no_quantile
         ),
-        "Some plans met an empty confidence set": where(lambda c: c.count("empty_sets")),
+        "Some plans met an empty confidence set": cell.count("empty_sets"),
     }
+    return [*cell.faults, *(notice for notice, applies in found.items() if applies)]
+
+
+def _warnings(results: Results, names: list[str]) -> list[str]:
+    affected = {"Unfinished: nothing has been measured": names[len(results.cells) :]}
+    for name, cell in zip(names, results.cells, strict=False):
+        for notice in _notices(results, cell):
+            affected.setdefault(notice, []).append(name)
 
     def listed(cells: list[str]) -> str:
         if len(cells) == len(names):
@@ -100,14 +96,14 @@ def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> d
 
     Args:
         data: from `load` or `sweep`, or a selection of it.
-        epsilon: the ε of N_ε; by default the smallest at which a fit is possible.
+        epsilon: the ε of N_ε; by default the smallest at which the most cells can be fitted.
     """
     results = results_of(data, epsilon)
     _, names = labels(results, [cell.options for cell in results.cells] + results.unstarted)
     lines = {
         name: envelopes(results) if name == GAP else lines_along(results, name) for name in LAWS
     }
-    warnings = _warnings(results, names, names[len(results.cells) :])
+    warnings = _warnings(results, names)
     for option, found in lines.items():
         if not found and option in (GAP, *results.swept):
             varied = "the smallest gap, as by separation" if option == GAP else option
@@ -122,7 +118,7 @@ def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> d
                 "agent": name,
                 "reference": reference,
                 "options": cell.options,
-                **difference(cell, group[0]),
+                **difference(cell, group[0], list(results.names)),
                 "coverage": _coverage(cell),
                 "reference_coverage": _coverage(group[0]),
             }
@@ -131,15 +127,17 @@ def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> d
     found_statistics = {
         "family": results.attributes.get("family"),
         "epsilon": results.epsilon,
+        "count": results.count,
+        "names": results.names,
         "confidence": CONFIDENCE,
         "approximations": _approximations(results),
         "warnings": warnings,
-        "cells": [_row(cell, name) for cell, name in zip(results.cells, names, strict=False)],
+        "cells": [_row(results, *pair) for pair in zip(results.cells, names, strict=False)],
         "fits": [
             fit(results, line, quantity)
             for option, found in lines.items()
             for line in found
-            for quantity in fitted_quantities(option)
+            for quantity in fitted_quantities(results, option)
         ],
         "differences": differences,
     }

@@ -30,19 +30,24 @@ _EAGER_BYTES = 2**28  # a larger dataset is read from disk on demand
 _UNREADABLE = (OSError, KeyError, ValueError, RuntimeError)
 
 
+def _fill(name: str) -> np.generic:
+    """What stands for a missing value of a variable, in its type."""
+    return np.float64(np.nan) if MEASUREMENTS[name].real else np.int64(-1)
+
+
 class _Earlier:
     """The dataset that a store has now. It stands in for parts that have been lost since."""
 
     def __init__(self, store: Store, stack: contextlib.ExitStack) -> None:
         self.places: dict[str, Any] = {}
         self.rounds: list[int] = []
-        self.names: list[str] = []
+        self.variables: dict[str, h5py.Dataset] = {}
         with contextlib.suppress(*_UNREADABLE):
             file = stack.enter_context(h5py.File(store.folder / DATASET, rdcc_nbytes=_CACHE_BYTES))
             self.variables = {name: file[name] for name in MEASUREMENTS if name in file}
             self.seeds, self.rounds = file["seed"][:], file["round"][:].tolist()
             places = arrange(Manifest.parse(file.attrs["study"]), listed="cell" in file)[2]
-            self.names, self.places = list(self.variables), {c.name: (c, at) for c, at in places}
+            self.places = {cell.name: (cell, place) for cell, place in places}
 
     def beyond(self, cell: str, seeds: range, known: dict[int, Arrays]) -> dict[int, Arrays]:
         """What it has of a part at rounds that are not `known`."""
@@ -52,7 +57,7 @@ class _Earlier:
             had = (self.variables["plans"][rows] >= 0).sum(axis=0) == len(seeds)
             lost = {r: i for i, r in enumerate(self.rounds) if had[i] and r not in known}
             table = {name: variable[rows] for name, variable in self.variables.items() if lost}
-            table = {k: np.where(v < 0, np.nan, v) for k, v in table.items()}
+            table = {k: np.where(v == _fill(k), np.nan, v) for k, v in table.items()}
             return {
                 round_: {
                     name: values[:, column] if "round" in MEASUREMENTS[name].dims else values
@@ -105,7 +110,7 @@ class _Writer:
         rounds = {round_ for cell in cells for round_ in checkpoints(cell.rounds)}
         if within is None:
             rounds = rounds.union(earlier.rounds, *(measured for measured, _ in outlines))
-            present |= set(earlier.names)
+            present |= earlier.variables.keys()
         spans = {(first, end) for cell in cells for first, end, _ in cell.spans}
         self.axes: dict[str, Any] = {
             "seed": np.array(within or np.unique(np.concatenate([np.arange(*s) for s in spans]))),
@@ -164,8 +169,8 @@ class _Writer:
                 variable = file.create_variable(
                     name,
                     (*dims, "seed", *row.dims),
-                    np.float64 if row.real else np.int64,
-                    fillvalue=np.nan if row.real else -1,
+                    _fill(name).dtype,
+                    fillvalue=_fill(name),
                     chunks=(*[1] * len(dims), min(256, len(self.axes["seed"])), *shape),
                     **{"compression": 1, "shuffle": True, "fletcher32": True},
                 )
@@ -178,9 +183,7 @@ class _Writer:
                     for name, values in block.items():
                         rows = (*place, slice(first, first + len(values)))
                         # Format 1 could put two cells, such as those of 1 and 1.0, in one place.
-                        missing = (
-                            variables[name][rows] if place in taken else variables[name].fillvalue
-                        )
+                        missing = variables[name][rows] if place in taken else _fill(name)
                         variables[name][rows] = np.where(np.isnan(values), missing, values)
                         target.check()
                 taken.add(place)
