@@ -12,8 +12,8 @@ from ucljax.report import figures
 from ucljax.report.drawing import legible
 from ucljax.report.inference import LAWS, fit
 from ucljax.report.lines import GAP, Line, envelopes, gaps_differ, lines_along, rivals
-from ucljax.report.results import Results, groups
-from ucljax.sweeps.summary import Cell, Options
+from ucljax.report.results import Item, Results, groups
+from ucljax.sweeps.summary import Cell
 
 _MOST_PANELS = 4
 _MOST_FIGURES = 32  # drawing takes most of the time of a report
@@ -33,36 +33,30 @@ class Topic(NamedTuple):
 
 
 def _split(
-    results: Results, series: Sequence[Options], preferred: Sequence[list[int]] = ()
-) -> list[list[int]]:
-    """Cover the series with few panels, each along one option or across agents."""
-    if legible(series):
-        return [list(range(len(series)))]
-    agent_side, indices = set(results.agent_options), range(len(series))
+    results: Results, series: list[Item], preferred: Sequence[list[Item]] = ()
+) -> list[list[Item]]:
+    """Cover cells or lines with few panels, each along one option or across agents."""
+    if legible([one.options for one in series]):
+        return [series] if series else []
+    agent_side = set(results.agent_options)
     freedoms = [agent_side, agent_side - {"radius_scale"}, *({n} for n in (*results.swept, GAP))]
-    alike = (group for free in freedoms for group in groups(indices, free, series.__getitem__))
-    candidates = [group for group in (*preferred, *alike) if legible([series[i] for i in group])]
-    candidates += [[index] for index in indices]
-    left, panels = set(indices), list[list[int]]()
+    candidates = [*preferred, *(group for free in freedoms for group in groups(series, free))]
+    candidates = [group for group in candidates if legible([one.options for one in group])]
+    candidates += [[one] for one in series]
+    left, panels = set(series), list[list[Item]]()
     while left and len(panels) < _MOST_PANELS:
         panels.append(max(candidates, key=lambda group: len(left.intersection(group))))
         left -= set(panels[-1])
-    return panels + [[index] for index in sorted(left)]  # for the page to count
+    return panels + [[one] for one in series if one in left]  # for the page to count
 
 
 def _of_cells(results: Results, cells: list[Cell]) -> list[list[Cell]]:
-    place = {cell: index for index, cell in enumerate(cells)}
-    lines = [
-        line for name in results.model_options for line in lines_along(results.only(cells), name)
-    ]
-    held = [[place[cell] for cell in line.cells] for line in lines if GAP in line.fixed]
-    panels = _split(results, [cell.options for cell in cells], held) if cells else []
-    return [[cells[index] for index in panel] for panel in panels]
+    lines = (line for n in results.model_options for line in lines_along(results.only(cells), n))
+    return _split(results, cells, [line.cells for line in lines if GAP in line.options])
 
 
 def _of_lines(results: Results, lines: list[Line]) -> list[list[Cell]]:
-    panels = _split(results, [line.fixed for line in lines]) if lines else []
-    return [[cell for index in panel for cell in lines[index].cells] for panel in panels]
+    return [[cell for line in panel for cell in line.cells] for panel in _split(results, lines)]
 
 
 def _of_rows(rows: Sequence[list[Cell]]) -> list[list[Cell]]:
@@ -103,12 +97,10 @@ def _against_options(results: Results) -> Iterator[tuple[int, Topic]]:
 
 
 def _agents(results: Results) -> Iterator[Topic]:
-    models = rivals(results)
-    shapes = [{n: m[0].options.get(n) for n in results.model_options} for m in models]
     panels = [
         rows
-        for panel in (_split(results, shapes) if models else [])
-        for rows in _of_rows(figures.agent_rows(results.only(c for i in panel for c in models[i])))
+        for cells in _of_lines(results, rivals(results))
+        for rows in _of_rows(groups(cells, results.model_options))
     ]
     for quantity in (results.count, "regret"):
         file, words = _words(results, quantity)
@@ -119,7 +111,7 @@ def _agents(results: Results) -> Iterator[Topic]:
             "for an agent without confidence sets.",
             functools.partial(figures.agents, quantity=quantity),
             panels,
-            lambda panel: len(figures.agent_rows(panel)),
+            lambda panel: len(groups(panel.cells, panel.model_options)),
         )
 
 

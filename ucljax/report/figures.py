@@ -15,8 +15,8 @@ from matplotlib.axes import Axes
 from ucljax.report.drawing import Canvas, literal
 from ucljax.report.inference import LAWS, fit, fitted_quantities, remarks
 from ucljax.report.labels import coverage_text, exponent_text, labels, number, raised
-from ucljax.report.lines import GAP, Line, envelopes, gaps_differ, lines_along
-from ucljax.report.results import COUNTS, Results, groups, results_of, varying
+from ucljax.report.lines import GAP, Line, envelopes, gaps_differ, grouped, lines_along
+from ucljax.report.results import COUNTS, Results, results_of, varying
 from ucljax.sweeps.intervals import Estimate
 from ucljax.sweeps.summary import ROLLOUT_RANGE, Cell
 
@@ -42,7 +42,7 @@ def _means(cells: Sequence[Cell], quantity: str) -> Estimate:
 
 def _canvas(ax: Axes, results: Results, series: Sequence[Cell] | Sequence[Line]) -> Canvas:
     """A canvas that gives coverage wherever agents are compared or it was lost."""
-    options = [one.fixed if isinstance(one, Line) else one.options for one in series]
+    options = [one.options for one in series]
     members = [one.cells if isinstance(one, Line) else [one] for one in series]
     canvas, cells = Canvas(ax, results, options), [cell for own in members for cell in own]
     compared = set(varying(options)) - {*results.model_options, GAP}
@@ -174,36 +174,28 @@ def _label_rows(ax: Axes, names: Sequence[str]) -> None:
     ax.set_ylim(len(names) - 0.5, -0.5)
 
 
-def agent_rows(results: Results) -> list[list[Cell]]:
-    """The cells of each agent, over models."""
-    return groups(results.cells, results.model_options)
-
-
 def agents(
     data: Data, ax: Axes, quantity: str | None = None, *, epsilon: float | None = None
 ) -> None:
     """Agents side by side: a row for each with its coverage, and a colour for each model."""
     results = results_of(data, epsilon)
     quantity = quantity or results.count
-    name, rows = _name(results, quantity), agent_rows(results)
-
-    def part(cell: Cell, of_model: bool) -> dict[str, object]:
-        return {n: v for n, v in cell.options.items() if (n in results.model_options) == of_model}
-
-    models = groups(results.cells, results.agent_options)
-    canvas = Canvas(ax, results, [part(own[0], of_model=True) for own in models], sideways=True)
-    shared, names = labels(results, [part(row[0], of_model=False) for row in rows])
+    name, rows = _name(results, quantity), list(grouped(results.cells, results.model_options))
+    models = list(grouped(results.cells, results.agent_options))
+    canvas = Canvas(ax, results, [model.options for model in models], sideways=True)
+    shared, names = labels(results, [row.options for row in rows])
     canvas.title = ", ".join(filter(None, [canvas.title, shared]))
-    row_of = {cell: index for index, row in enumerate(rows) for cell in row}
-    for index, cells in enumerate(models):
-        places = np.array([row_of[c] for c in cells]) + 0.6 * ((index + 0.5) / len(models) - 0.5)
-        _draw_means(canvas, index, places, cells, quantity, "")
+    row_of = {cell: index for index, row in enumerate(rows) for cell in row.cells}
+    for index, model in enumerate(models):
+        places = np.array([row_of[cell] for cell in model.cells])
+        shift = 0.6 * ((index + 0.5) / len(models) - 0.5)
+        _draw_means(canvas, index, places + shift, model.cells, quantity, "")
     _label_rows(ax, names)
     margin = ax.get_yaxis_transform()
     ax.text(1.03, 1, "coverage", transform=ax.transAxes, va="bottom", fontsize="small")
     for index, row in enumerate(rows):
-        weight = "bold" if any(cell.lost_coverage for cell in row) else "normal"
-        text = coverage_text(row)
+        weight = "bold" if any(cell.lost_coverage for cell in row.cells) else "normal"
+        text = coverage_text(row.cells)
         ax.text(1.03, index, text, transform=margin, va="center", fontsize="small", weight=weight)
     canvas.finish(name, "", log="x", named=len(models) > 1)
 
@@ -236,7 +228,7 @@ def coverage(data: Data, ax: Axes, option: str | None = None) -> None:
     if not results.cells:
         raise ValueError("no cell has confidence sets, so there is no coverage to draw")
     lines = _lines(results, option) if option else []
-    canvas = Canvas(ax, results, [line.fixed for line in lines] or [{}], sideways=not option)
+    canvas = Canvas(ax, results, [line.options for line in lines] or [{}], sideways=not option)
     for delta in {cell.delta for cell in results.cells}:
         (ax.axhline if option else ax.axvline)(1 - delta, color="black", ls=":", lw=1.1)
     canvas.explain("1−δ", color="black", ls=":", lw=1.1)

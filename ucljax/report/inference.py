@@ -58,7 +58,7 @@ def _power_law(line: Line, quantity: str, seeds: np.ndarray) -> tuple[Estimate, 
 
 def _gap_moves(line: Line, seeds: np.ndarray) -> bool:
     """Whether some seed's smallest gap changes along a fit in another variable."""
-    if line.along == GAP or GAP in line.fixed or not len(seeds):
+    if line.along == GAP or GAP in line.options or not len(seeds):
         return False
     return gaps_differ(np.array([cell.by_seed(GAP, seeds) for cell in line.cells]))
 
@@ -91,7 +91,7 @@ def fit(results: Results, line: Line, quantity: str) -> dict[str, Any]:
     key = (line.along, quantity, *line.cells)
     if key in results.fits:
         return results.fits[key]
-    used = Line(line.along, line.fixed, [c for c in line.cells if not unfit(c, quantity)])
+    used = Line(line.along, line.options, [c for c in line.cells if not unfit(c, quantity)])
     seeds = shared_seeds(used.cells) if used.cells else np.array([])
     exponent, factor = MISSING, math.nan
     if len(used.cells) < 2:
@@ -116,7 +116,7 @@ def fit(results: Results, line: Line, quantity: str) -> dict[str, Any]:
         "high": exponent.high,
         "factor": factor,
         "theorem": list(theorem),
-        "held_fixed": line.fixed,
+        "held_fixed": line.options,
         "points": (1 / used.x if line.along == GAP else used.x).tolist(),
         "smallest_gaps": [cell.gap for cell in used.cells],
         "gap_moves": _gap_moves(used, seeds),

@@ -20,7 +20,7 @@ class Line:
     """Cells in increasing order of `along`, an option or the smallest gap."""
 
     along: str
-    fixed: Options
+    options: Options  # that are held fixed
     cells: list[Cell]
 
     @property
@@ -42,9 +42,10 @@ def gaps_differ(gaps: np.ndarray) -> bool:
     return bool((gaps.max(axis=0) > GAP_TOLERANCE * gaps.min(axis=0)).any())
 
 
-def _grouped(cells: Sequence[Cell], free: Sequence[str]) -> Iterator[tuple[Options, list[Cell]]]:
+def grouped(cells: Sequence[Cell], free: Sequence[str], along: str = "") -> Iterator[Line]:
+    """The sets of cells that differ only in the `free` options, in the study's order."""
     for group in groups(cells, free):
-        yield {name: v for name, v in group[0].options.items() if name not in free}, group
+        yield Line(along, {n: v for n, v in group[0].options.items() if n not in free}, group)
 
 
 def _gap_options(results: Results) -> list[str]:
@@ -77,32 +78,28 @@ def _at_one_gap(cells: list[Cell], option: str) -> Iterator[list[Cell]]:
 def lines_along(results: Results, option: str) -> list[Line]:
     """Cells that differ in `option` alone, or also in what keeps their smallest gap the same."""
     cells = [cell for cell in results.cells if is_number(cell.options.get(option))]
-    found = [(fixed, group) for fixed, group in _grouped(cells, [option]) if len(group) > 1]
+    found = [line for line in grouped(cells, [option], option) if len(line.cells) > 1]
     if option in _SIZES and (compensating := _gap_options(results)):
         found[:0] = [
-            (fixed | {GAP: float(np.mean([cell.gap for cell in held]))}, held)
-            for fixed, group in _grouped(cells, [option, *compensating])
-            for held in _at_one_gap(group, option)
+            Line(option, line.options | {GAP: float(np.mean([cell.gap for cell in held]))}, held)
+            for line in grouped(cells, [option, *compensating])
+            for held in _at_one_gap(line.cells, option)
             if len(varying([cell.options for cell in held])) > 1
         ]
+    for line in found:
+        line.cells.sort(key=lambda cell: cell.options[option])
     # Two cells of longer lines can share a separation or a gap by chance.
-    on_longer = {cell for _, group in found if len(group) > 2 for cell in group}
-    return [
-        Line(option, fixed, sorted(group, key=lambda cell: cell.options[option]))
-        for fixed, group in found
-        if len(group) > 2 or on_longer.isdisjoint(group)
-    ]
+    on_longer = {cell for line in found if len(line.cells) > 2 for cell in line.cells}
+    return [line for line in found if len(line.cells) > 2 or on_longer.isdisjoint(line.cells)]
 
 
 def envelopes(results: Results) -> list[Line]:
     """Models of one size and discount, met by one agent, whose smallest gaps differ."""
-    lines = (
-        Line(GAP, fixed, _with_gaps(group))
-        for fixed, group in _grouped(results.cells, _gap_options(results))
-    )
+    sets = grouped(results.cells, _gap_options(results))
+    lines = (Line(GAP, line.options, _with_gaps(line.cells)) for line in sets)
     return [line for line in lines if line.cells and gaps_differ(line.x)]
 
 
-def rivals(results: Results) -> list[list[Cell]]:
-    """For each model that several agents met, their cells. The first is the reference."""
-    return [group for group in groups(results.cells, results.agent_options) if len(group) > 1]
+def rivals(results: Results) -> list[Line]:
+    """Each model that several agents met, with their cells. The first is the reference."""
+    return [line for line in grouped(results.cells, results.agent_options) if len(line.cells) > 1]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +22,7 @@ _REQUIRED = (*TOTALS, "plans", "smallest_gap", "level_samples")
 _READ = (*_REQUIRED, *ROLLOUT_RANGE, "unconverged_plans", "overflow", "empty_sets", "covered")
 _BYTES_AT_ONCE = 2**27
 
-Item = TypeVar("Item")
+Item = TypeVar("Item", bound=Any)
 
 
 @dataclasses.dataclass
@@ -61,16 +61,12 @@ def varying(options: Sequence[Options]) -> list[str]:
     return [name for name in names if len({own.get(name) for own in options}) > 1]
 
 
-def groups(
-    items: Iterable[Item],
-    free: Iterable[str],
-    options: Callable[[Any], Options] = lambda cell: cell.options,
-) -> list[list[Item]]:
-    """Items, grouped by the values of all their options but the `free` ones."""
+def groups(items: Iterable[Item], free: Iterable[str]) -> list[list[Item]]:
+    """Cells or lines, grouped by the values of all their options but the `free` ones."""
     found: dict[frozenset[Any], list[Item]] = {}
     ignored = set(free)
     for item in items:
-        key = frozenset(pair for pair in options(item).items() if pair[0] not in ignored)
+        key = frozenset(pair for pair in item.options.items() if pair[0] not in ignored)
         found.setdefault(key, []).append(item)
     return list(found.values())
 

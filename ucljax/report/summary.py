@@ -110,7 +110,7 @@ def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> d
             warnings.append(f"No exponent in {LAWS[option][0]}: no cells differ only in {varied}.")
 
     differences = []
-    for group in rivals(results):
+    for group in (model.cells for model in rivals(results)):
         shared, (reference, *others) = labels(results, [cell.options for cell in group])
         differences += [
             {
