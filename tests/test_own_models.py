@@ -125,7 +125,10 @@ def changed(array, index, value):
             lambda: from_features(FEATURES, THETA, REWARDS, successors=np.full((4, 3, 4), 4)),
             "successors",
         ),
-        (lambda: ucljax.task(changed(FEATURES, (1, 2), 0), REWARDS), "no theta.*state 1, action 2"),
+        (
+            lambda: ucljax.task(changed(FEATURES, (1, 2), 0.01), REWARDS),
+            "no theta.*state 1, action 2",
+        ),
         (lambda: ucljax.task(FEATURES, REWARDS, norm_bound=0.1), "at least 0.5"),
         (lambda: ucljax.task(FEATURES, KERNEL), r"\[S,A\]"),
     ],

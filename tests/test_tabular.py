@@ -1,5 +1,7 @@
 """Tabular models: blocks, the classic benchmarks and Gymnasium."""
 
+import json
+import re
 from types import SimpleNamespace
 
 import gymnasium
@@ -33,6 +35,23 @@ def test_blocks_equal_dense_storage(options):
     for name in ("mistakes", "level_samples", "covered", "sweeps"):
         assert_array_equal(getattr(one, name), getattr(other, name))
     assert_allclose(one.regret, other.regret, rtol=1e-9)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("centred", [True, False])
+def test_known_support_equals_one_feature_for_each_possible_transition(centred):
+    blocks = riverswim(3, support="known")
+    kernel = np.asarray(riverswim(3).transitions)
+    features = np.eye(kernel.size)[:, kernel.ravel() > 0].reshape(*kernel.shape, -1)
+    rewards = [[5, 0], [0, 0], [0, 3000]]
+    dense = from_features(
+        features, kernel[kernel > 0], rewards, norm_bound=6**0.5, start=blocks.start
+    )
+    agent = ucljax.upac_uclk(0.05, centred=centred)
+    one, other = (ucljax.simulate(KEY, mdp, agent, 2000, gap="policy") for mdp in (blocks, dense))
+    assert one.regret[-1] > 0
+    for name in ("mistakes", "level_samples", "covered", "sweeps"):
+        assert_array_equal(getattr(one, name), getattr(other, name))
 
 
 @pytest.mark.parametrize("centred", [True, False])
@@ -120,6 +139,60 @@ def test_gymnasium_values(name, episodic):
         assert_allclose(value[traps(mdp)], 0, atol=1e-8)
 
 
+def test_reaching_the_goal_matters_by_default():
+    env = gymnasium.make("CliffWalking-v1")
+    mdp = from_gymnasium(env)
+    value = np.asarray(ucljax.optimal_value(mdp))
+    assert_allclose(value[36], -(1 - 0.9**13) / 0.1)  # thirteen steps along the cliff
+    assert_allclose(value[:47], values_from_table(env.unwrapped, 0.9, False)[:47], atol=1e-8)
+    assert traps(mdp) == []
+
+
+def test_an_environment_takes_its_arguments(capsys):
+    assert main(["check", "gym:FrozenLake-v1", "--set", "is_slippery=false,true", "--json"]) == 0
+    dry, slippery = map(json.loads, capsys.readouterr().out.splitlines())
+    assert_allclose(dry["start_value"], 0.9**5 / (1 - 0.9**6))
+    table = gymnasium.make("FrozenLake-v1").unwrapped
+    assert_allclose(slippery["start_value"], values_from_table(table, 0.9, True)[0], atol=1e-8)
+
+
+class Sticky(gymnasium.ActionWrapper):
+    def action(self, action):
+        return 0 if self.np_random.random() < 0.3 else action
+
+
+@pytest.mark.parametrize(
+    ("wrap", "cause"),
+    [
+        (lambda env: gymnasium.wrappers.TransformReward(env, lambda r: 10 * r), "and reward 10"),
+        (gymnasium.wrappers.FlattenObservation, "a reset gave state"),
+        (Sticky, "the table's chance is"),
+    ],
+)
+def test_a_wrapper_that_the_table_does_not_describe(wrap, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_gymnasium(wrap(gymnasium.make("FrozenLake8x8-v1")))
+
+
+def test_a_restart_is_one_successor():
+    env = gymnasium.make("Taxi-v4", is_rainy=True)
+    mdp, table = from_gymnasium(env, support="known"), env.unwrapped
+    assert mdp.theta.shape == (3, 3000)
+    assert_allclose(mdp.transitions[16, 5], table.initial_state_distrib)  # a passenger is let out
+    # Bellman's equation, in the states that an episode passes through.
+    value, live = np.asarray(ucljax.optimal_value(mdp)), [16, *np.flatnonzero(mdp.start)]
+    after = lambda s, ends: value @ table.initial_state_distrib if ends else value[s]  # noqa: E731
+    q = [
+        [
+            sum(p * (r + 0.9 * after(t, ends)) for p, t, r, ends in row)
+            for row in table.P[s].values()
+        ]
+        for s in live
+    ]
+    assert_allclose(np.max(q, axis=1), value[live])
+    assert_allclose(mdp.task.at_successors(value)[0, 5 * 500 + 16], after(0, True))
+
+
 @pytest.mark.parametrize(
     "model",
     [lambda: riverswim(gamma=0.95), lambda: sixarms(0.95), lambda: from_gymnasium("FrozenLake-v1")],
@@ -148,9 +221,13 @@ def test_check_and_run_point_out_traps(capsys):
         ("gym:CartPole-v1", "not tabular"),
         ("gym:FrozenLake-v1 --set episodic=never", "episodic"),
         ("gym:FrozenLake-v1 --d 3", "d is not an option"),
-        ("riverswim --states 1000", "memory"),
+        ("gym:FrozenLake-v1 --set map_name=9x9", "with .*map_name=9x9"),
+        ("gym:FrozenLake-v1 --set slippery=false", "slippery is not an option"),
+        ("gym:Taxi-v4 --set fickle_passenger=true", "does not describe"),
+        ("riverswim --states 1000", "memory.*With --support known it needs"),
+        ("mixture --support known", "support is not an option"),
         ("riverswim --states 1e6", "states"),
     ],
 )
 def test_refusals(capsys, arguments, cause):
-    assert cause in refusal(capsys, "run", *arguments.split())
+    assert re.search(cause, refusal(capsys, "run", *arguments.split()))

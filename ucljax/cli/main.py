@@ -15,7 +15,9 @@ from types import FrameType
 import ucljax
 from ucljax.cli.context import mended_cache, quieten_old_jax, tolerate_any_encoding
 
-_SOURCES = "mixture, hard, gridworld, riverswim, sixarms, MODEL.npz, gym:ID, module:function"
+_SOURCES = (
+    "mixture, hard, gridworld, riverswim, sixarms, MODEL.npz, .mat or .csv, gym:ID, module:function"
+)
 _RUN_HELP = "Options marked * take comma lists and ranges (4,8 or 2..32), which span a grid."
 
 
@@ -61,7 +63,7 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
 
     check = commands.add_parser("check", help="check a model, and print its sizes and values")
     check.add_argument("source", metavar="SOURCE", help=_SOURCES)
-    for name in ("states", "d", "gamma"):
+    for name in ("states", "actions", "d", "gamma", "separation", "misspecification", "support"):
         check.add_argument(f"--{name}", default=argparse.SUPPRESS)
     check.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
     check.add_argument("--json", action="store_true", help="print JSON")

@@ -1,6 +1,7 @@
 """Padding, so that models of different sizes share one batch and one compiled program."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,12 +47,14 @@ def pad(mdp: MDP, d: int, free: int, actions: int) -> MDP:
         blocks=jnp.arange(blocks, dtype=jnp.int32),
         support=repeated(task.support),
         successors=repeated(task.successors),
+        available=None if task.available is None else _grow(task.available, task.states, actions),
     )
-    return mdp._replace(task=task, theta=_grow(mdp.theta, d, blocks))
+    truth = None if mdp.truth is None else _grow(mdp.truth, width, pairs)
+    return mdp._replace(task=task, theta=_grow(mdp.theta, d, blocks), truth=truth)
 
 
 def stack(mdps: Sequence[MDP]) -> MDP:
-    """One batch for `vmap`, from models that may differ in d and in their number of actions."""
+    """One batch for `vmap`, from models that may differ in d and in their actions."""
     if not mdps:
         raise ValueError("stack needs at least one model")
     tasks = [mdp.task for mdp in mdps]
@@ -60,6 +63,7 @@ def stack(mdps: Sequence[MDP]) -> MDP:
         "dtype": {task.dtype.name for task in tasks},
         "the number of successors": {len(task.raw.base) for task in tasks},
         "being sparse": {task.successors is not None for task in tasks},
+        "having restarts": {task.restart is not None for task in tasks},
         "having blocks": {len(task.blocks) > 1 for task in tasks},
     }
     for name, values in must_agree.items():
@@ -67,18 +71,18 @@ def stack(mdps: Sequence[MDP]) -> MDP:
             raise ValueError(f"stacked models must agree in {name}, got {sorted(map(str, values))}")
 
     if any(task.support is not None for task in tasks):
-        mdps = [_with_explicit_support(mdp) for mdp in mdps]
+        mdps = [_explicit(m, "support", len(m.task.raw.base), m.task.rewards.size) for m in mdps]
+    if any(task.available is not None for task in tasks):
+        mdps = [_explicit(mdp, "available", *mdp.task.rewards.shape) for mdp in mdps]
+    if any(mdp.truth is not None for mdp in mdps):
+        mdps = [mdp._replace(truth=mdp.kernel) for mdp in mdps]
     d, free = map(max, zip(*(task.centred.basis.shape for task in tasks), strict=True))
     actions = max(task.rewards.shape[1] for task in tasks)
     padded = [pad(mdp, d, free, actions) for mdp in mdps]
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *padded)
 
 
-def _with_explicit_support(mdp: MDP) -> MDP:
-    if mdp.task.support is not None:
-        return mdp
-    return mdp._replace(
-        task=mdp.task._replace(
-            support=jnp.ones((len(mdp.task.raw.base), mdp.task.rewards.size), bool)
-        )
-    )
+def _explicit(mdp: MDP, mask: str, *shape: int) -> MDP:
+    """The same model, with a mask that was None written out."""
+    written: Any = {mask: jnp.ones(shape, bool)} if getattr(mdp.task, mask) is None else {}
+    return mdp._replace(task=mdp.task._replace(**written))

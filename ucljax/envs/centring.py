@@ -32,9 +32,9 @@ def centre(
     rank = int(np.sum(np.abs(left[:, : len(singular)] * singular).max(axis=0) > np.max(slack)))
     solution = right[:rank].T @ (left[:, :rank].sum(axis=0) / singular[:rank])
     fitted = (sums @ solution).reshape(features.shape[:2])
-    refuse_any(
-        np.abs(fitted - 1) > 10 * slack, fitted, "no theta makes all rows sum to 1; the best gives"
-    )
+    missed = np.abs(fitted - 1) / (10 * slack)  # one bad row drags the fit of the others along
+    worst = (missed > 1) & (missed == missed.max())
+    refuse_any(worst, fitted, "no theta makes all rows sum to 1; the best gives")
     basis = np.linalg.qr(right[rank:].T / sizes[:, None])[0]
     return solution / sizes - basis @ (basis.T @ (solution / sizes)), basis
 

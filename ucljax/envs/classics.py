@@ -7,14 +7,20 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike
 
 from ucljax.core.precision import checked
-from ucljax.envs.arrays import from_tabular
+from ucljax.envs.tabular import Support, from_tabular
 from ucljax.mdp.model import MDP
 
 # One level of a longer river would take over 100 GB.
 _MAX_RIVER = 2000
 
 
-def riverswim(states: int = 6, gamma: ArrayLike = 0.9, dtype: DTypeLike = float) -> MDP:
+def riverswim(
+    states: int = 6,
+    gamma: ArrayLike = 0.9,
+    dtype: DTypeLike = float,
+    *,
+    support: Support = "unknown",
+) -> MDP:
     """A chain where swimming left (action 0) is easy and pays 5, and right is hard and pays 10,000.
 
     It starts in state 1 or 2.
@@ -34,11 +40,19 @@ def riverswim(states: int = 6, gamma: ArrayLike = 0.9, dtype: DTypeLike = float)
     start = np.isin(np.arange(states), (1, 2))
     transitions = np.stack([left, right], axis=1)
     return from_tabular(
-        transitions, rewards, gamma, start=start / start.sum(), layout="SAS", dtype=dtype
+        transitions,
+        rewards,
+        gamma,
+        start=start / start.sum(),
+        layout="SAS",
+        support=support,
+        dtype=dtype,
     )
 
 
-def sixarms(gamma: ArrayLike = 0.9, dtype: DTypeLike = float) -> MDP:
+def sixarms(
+    gamma: ArrayLike = 0.9, dtype: DTypeLike = float, *, support: Support = "unknown"
+) -> MDP:
     """A hub (state 0) and six rooms; the less likely a room is to be reached, the more it pays."""
     arms = np.arange(6)
     success = np.array([1, 0.15, 0.10, 0.05, 0.03, 0.01])
@@ -49,4 +63,4 @@ def sixarms(gamma: ArrayLike = 0.9, dtype: DTypeLike = float) -> MDP:
     transitions[1:, :, 0], transitions[arms + 1, :, arms + 1] = ~stays, stays
     rewards = np.zeros((7, 6))
     rewards[1:] = stays * np.array([50, 133, 300, 800, 1660, 6000])[:, None]
-    return from_tabular(transitions, rewards, gamma, dtype=dtype)
+    return from_tabular(transitions, rewards, gamma, support=support, dtype=dtype)

@@ -3,6 +3,7 @@
 import itertools
 import operator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,10 +11,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Integer, PRNGKeyArray
 
 from ucljax.core.forms import seed_kernel
-from ucljax.core.precision import checked, real
+from ucljax.core.precision import checked, is_traced, real
 from ucljax.core.streams import Stream, stream_of, substream, uniform, uniform_pairs
-from ucljax.envs.tasks import checked_gamma, from_state_zero, linear_task, zero_sum_basis
+from ucljax.envs.tasks import (
+    checked_gamma,
+    from_state_zero,
+    knowing_gamma,
+    linear_task,
+    zero_sum_basis,
+)
 from ucljax.mdp.model import MDP
+from ucljax.mdp.span import nearest_theta
 
 HARD_MAX_D = 12
 _PIECE = 256
@@ -82,25 +90,35 @@ def mixture(
     gamma: ArrayLike = 0.9,
     dtype: DTypeLike = float,
     *,
+    misspecification: ArrayLike = 0.0,
     pad_to: int | None = None,
 ) -> MDP:
     """A random mixture of d random kernels.
 
     φ_i(·|s,a) ~ Dirichlet(0.2), θ* ~ Dirichlet(1), r(s,a) = r(s) ~ U(0,1) and B = 1.
+    With `misspecification` ζ, the true kernel is (1−ζ)·⟨φ, θ*⟩ + ζ·Q, for one more random kernel Q
+    that no agent is told of, and θ is its least-squares fit.
     `pad_to` pads the same model to that many features, and lets d be traced.
     """
     width = operator.index(d if pad_to is None else pad_to)
     check_sizes(states=states, actions=actions, d=width)
     checked("d", d, lambda n: (n >= 1) & (n <= width), f"from 1 to pad_to = {width}")
-    return _mixture(
-        key,
-        real(checked_gamma(gamma)),
-        jnp.asarray(d),
-        states=states,
-        actions=actions,
-        width=width,
-        dtype=dtype,
+    share = checked(
+        "misspecification", misspecification, lambda z: (z >= 0) & (z <= 1), "in [0, 1]"
     )
+    discount, shape = real(checked_gamma(gamma)), {"states": states, "actions": actions}
+    mdp = _mixture(key, discount, jnp.asarray(d), **shape, width=width, dtype=dtype)
+    if is_traced(share) or np.any(share):
+        other_key = jax.random.fold_in(key, 1)
+        other = _mixture(other_key, discount, jnp.asarray(1), **shape, width=1, dtype=dtype)
+        mdp = _blended(mdp, other, jnp.asarray(share, mdp.task.dtype))
+    return knowing_gamma(mdp, gamma)
+
+
+@jax.jit
+def _blended(mdp: MDP, other: MDP, share: Float[Array, ""]) -> MDP:
+    truth = (1 - share) * mdp.kernel + share * other.kernel
+    return mdp._replace(theta=nearest_theta(mdp.task, truth), truth=truth)
 
 
 @seed_kernel
@@ -148,7 +166,7 @@ def hard(
         lambda delta: (delta > 0) & (delta <= widest * (1 + 1e-6)),
         "above 0 and at most min(gamma, 1 - gamma)",
     )
-    return _hard(key, real(separation), real(discount), d=d, dtype=dtype)
+    return knowing_gamma(_hard(key, real(separation), real(discount), d=d, dtype=dtype), gamma)
 
 
 @seed_kernel

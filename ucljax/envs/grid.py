@@ -10,7 +10,7 @@ from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import real
 from ucljax.core.streams import stream_of, uniform_pairs
 from ucljax.envs.families import check_sizes, mixed
-from ucljax.envs.tasks import checked_gamma
+from ucljax.envs.tasks import checked_gamma, knowing_gamma
 from ucljax.mdp.model import MDP
 
 
@@ -28,7 +28,8 @@ def gridworld(
     Walls stop both. θ* ~ Dirichlet(1) mixes the patterns, r(s,a) = r(s) ~ U(0,1) and B = 1.
     """
     check_sizes(states=states, d=d)
-    return _gridworld(key, real(checked_gamma(gamma)), states=states, d=d, dtype=dtype)
+    mdp = _gridworld(key, real(checked_gamma(gamma)), states=states, d=d, dtype=dtype)
+    return knowing_gamma(mdp, gamma)
 
 
 @seed_kernel

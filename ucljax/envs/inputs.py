@@ -1,16 +1,20 @@
 """Reading a user's arrays: types, layouts, and checks that name the entry at fault."""
 
 import warnings
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Integer
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float, Integer
 
-from ucljax.mdp.task import Units
+Layout = Literal["SAS", "ASS", "SSA"] | None
 
-Layout = Literal["SAS", "ASS"] | None
-
-_NEGATIVE = -1e-6  # float32 rounding in ⟨φ, θ⟩
+NEGATIVE = -1e-6  # float32 rounding in ⟨φ, θ⟩
+_AXES = {"SAS": (0, 1, 2), "ASS": (1, 0, 2), "SSA": (0, 2, 1)}  # of state, action and successor
+_LISTED = 6
 
 
 class ModelNote(UserWarning):
@@ -20,6 +24,36 @@ class ModelNote(UserWarning):
 def note(message: str) -> None:
     """Tell the user of a choice made for them."""
     warnings.warn(message, ModelNote, stacklevel=4)
+
+
+class Names(NamedTuple):
+    """What the user calls each state and action; by default, its index."""
+
+    states: Sequence[Any] = range(2**31)
+    actions: Sequence[Any] = range(2**31)
+
+    def place(self, *index: Any) -> str:
+        """A state, a pair, a transition or one feature of it, in words."""
+        axes = {"state": self.states, "action": self.actions, "successor": self.states}
+        labels = (axes | {"feature": range(2**31)}).items()
+        return ", ".join(f"{axis} {own[i]}" for (axis, own), i in zip(labels, index, strict=False))
+
+    def pairs(self, chosen: Bool[np.ndarray, "S A"]) -> str:
+        """The first few of some pairs, in words."""
+        listed = [self.place(*pair) for pair in np.argwhere(chosen)[:_LISTED]]
+        return "; ".join(listed + ["..."] * int(chosen.sum() > _LISTED))
+
+
+INDICES = Names()
+
+
+def on_device(tree: Any, dtype: DTypeLike) -> Any:
+    """NumPy arrays as JAX's, with the real ones in `dtype`."""
+
+    def convert(leaf: Any) -> Any:
+        return jnp.asarray(leaf, dtype if leaf.dtype.kind == "f" else None)
+
+    return jax.tree.map(convert, tree)
 
 
 def numbers(name: str, value: Any) -> np.ndarray:
@@ -41,13 +75,13 @@ def scalar(name: str, value: Any) -> float:
     return float(array.item())
 
 
-def refuse_any(faulty: np.ndarray, values: np.ndarray, message: str) -> None:
+def refuse_any(
+    faulty: np.ndarray, values: np.ndarray, message: str, names: Names = INDICES
+) -> None:
     """Raise for the first faulty entry of an array whose axes are state, action, successor."""
     if faulty.any():
         index = tuple(np.argwhere(faulty)[0])
-        axes = ("state", "action", "successor", "feature")
-        place = ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=False))
-        raise ValueError(f"{message}: {values[index]:.8g} at {place}")
+        raise ValueError(f"{message}: {values[index]:.8g} at {names.place(*index)}")
 
 
 def finite(name: str, array: np.ndarray) -> np.ndarray:
@@ -56,17 +90,33 @@ def finite(name: str, array: np.ndarray) -> np.ndarray:
     return array
 
 
-def action_first(name: str, shape: tuple[int, ...], layout: Layout) -> bool:
-    """Whether a table is [A,S,S], as in pymdptoolbox, rather than [S,A,S]."""
-    if layout not in ("SAS", "ASS", None):
-        raise ValueError(f"layout must be 'SAS' or 'ASS', got {layout!r}")
-    fits = {"SAS": shape[0] == shape[2], "ASS": shape[1] == shape[2]}
-    if not (fits[layout] if layout else any(fits.values())):
-        expected = {"SAS": "[S,A,S]", "ASS": "[A,S,S]", None: "[S,A,S] or [A,S,S]"}[layout]
+def fitting_layouts(shape: tuple[int, ...]) -> list[str]:
+    """The layouts that a table of this shape may have."""
+    return [
+        layout for layout, (state, _, reached) in _AXES.items() if shape[state] == shape[reached]
+    ]
+
+
+def layout_of(name: str, shape: tuple[int, ...], layout: Layout) -> str:
+    """[S,A,S], [A,S,S] as in pymdptoolbox, or [S,S,A] as in MATLAB's toolbox."""
+    if layout not in (*_AXES, None):
+        raise ValueError(f"layout must be 'SAS', 'ASS' or 'SSA', got {layout!r}")
+    allowed = [layout] if layout else list(_AXES)
+    fits = [each for each in fitting_layouts(shape) if each in allowed]
+    if not fits:
+        expected = " or ".join(f"[{','.join(each)}]" for each in allowed)
         raise ValueError(f"the axes of {name} must begin {expected}, got shape {shape}")
-    if layout is None and all(fits.values()) and shape[0] > 1:
-        note(f"S = A = {shape[0]}, so {name} is read as [S,A,S]; for [A,S,S] give layout='ASS'")
-    return layout == "ASS" or not fits["SAS"]
+    if len(fits) > 1 and shape[0] > 1:
+        note(
+            f"S = A = {shape[0]}, so {name} is read as [S,A,S]; "
+            "for [A,S,S] or [S,S,A] give layout='ASS' or 'SSA'"
+        )
+    return fits[0]
+
+
+def state_first(table: np.ndarray, layout: str) -> np.ndarray:
+    """A table by transition, as [S,A,S]. One by state or by pair stays as it is."""
+    return np.moveaxis(table, _AXES[layout], (0, 1, 2)) if table.ndim >= 3 else table
 
 
 def rounding_slack(entries: np.ndarray | int) -> np.ndarray | float:
@@ -74,14 +124,18 @@ def rounding_slack(entries: np.ndarray | int) -> np.ndarray | float:
     return 1e-5 + 5e-7 * entries
 
 
+def check_sums(name: str, sums: np.ndarray, entries: np.ndarray, names: Names = INDICES) -> None:
+    """Refuse a row that has entries and misses 1 by more than rounding."""
+    missed = (entries > 0) & (np.abs(sums - 1) > rounding_slack(entries))
+    refuse_any(missed, sums, f"each row of {name} must sum to 1", names)
+
+
 def distributions(name: str, table: Float[np.ndarray, "S A K"]) -> Float[np.ndarray, "S A K"]:
-    """`table` with rows that sum to exactly 1, if they miss it by rounding at most."""
-    refuse_any(finite(name, table) < _NEGATIVE, table, f"{name} must not be negative")
-    sums = table.sum(axis=-1)
-    missed = np.abs(sums - 1) > rounding_slack(np.count_nonzero(table, axis=-1))
-    refuse_any(missed, sums, f"each row of {name} must sum to 1")
+    """`table` with rows that sum to exactly 1, if they miss it by rounding at most, or are zero."""
+    refuse_any(finite(name, table) < NEGATIVE, table, f"{name} must not be negative")
+    check_sums(name, table.sum(axis=-1), np.count_nonzero(table, axis=-1))
     table = table.clip(0)
-    return table / table.sum(axis=-1, keepdims=True)
+    return table / table.sum(axis=-1, keepdims=True).clip(0.5)
 
 
 def checked_successors(successors: Any, shape: tuple[int, ...]) -> Integer[np.ndarray, "S A K"]:
@@ -105,32 +159,3 @@ def start_distribution(start: Any, states: int) -> Float[np.ndarray, " S"]:
         f"start must be a state from 0 to {states - 1}, or {states} probabilities that sum to 1; "
         f"got {np.array2string(given, threshold=8)}"
     )
-
-
-def expected_rewards(
-    rewards: Any, shape: tuple[int, ...], kernel: np.ndarray | None, swapped: bool
-) -> Float[np.ndarray, "S A"]:
-    """r(s,a) from rewards per state, per pair or, given the kernel, per transition."""
-    table = numbers("rewards", rewards)
-    if table.ndim == 3 and kernel is None:
-        raise ValueError("a task has no kernel to average rewards over s' with: give them as [S,A]")
-    if table.ndim == 3 and swapped:
-        table = table.swapaxes(0, 1)
-    if table.shape not in (shape[:1], shape[:2], shape[:3]):
-        raise ValueError(
-            f"rewards must have shape {shape[:1]}, {shape[:2]} or that of the transitions, "
-            f"got {np.shape(rewards)}"
-        )
-    if finite("rewards", table).ndim == 3:
-        return np.sum(table * kernel, axis=2)
-    return np.broadcast_to(table.reshape(shape[0], -1), shape[:2])
-
-
-def in_unit_range(rewards: Float[np.ndarray, "S A"]) -> tuple[Float[np.ndarray, "S A"], Units]:
-    """Rewards mapped affinely into [0, 1], unless they lie there, and the way back."""
-    low, high = float(rewards.min()), float(rewards.max())
-    # Averaging a constant over s' leaves rounding, which is no range to stretch.
-    span = high - low if high - low > 1e-14 * max(abs(low), abs(high)) else 1.0
-    scale, shift = (1.0, 0.0) if low >= 0 and high <= 1 + 1e-12 else (span, low)
-    units: Any = np.array([scale, shift, span])
-    return ((rewards - shift) / scale).clip(0, 1), Units._make([*units, None])

@@ -1,12 +1,14 @@
 """Tasks from trusted arrays, in the layout of the kernels."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Shaped
 
 from ucljax.core.arrays import contract
-from ucljax.core.precision import checked
+from ucljax.core.precision import checked, is_traced
 from ucljax.mdp.model import MDP
 from ucljax.mdp.task import Coordinates, Task, Units
 
@@ -37,9 +39,8 @@ def linear_task(
     successors: Integer[Array, "S A K"] | None,
     gamma: ArrayLike,
     norm_bound: ArrayLike,
-    blocks: int = 1,
 ) -> Task:
-    """Centre features whose θ₀ (`offset`) and N (`basis`) are known, and the same in each block.
+    """Centre features whose θ₀ (`offset`) and N (`basis`) are known.
 
     The arrays are trusted: rewards lie in [0, 1], and some θ makes the rows distributions.
     """
@@ -60,25 +61,23 @@ def linear_task(
             base=base,
             features=contract(by_feature[:, :, None], basis[:, None, :, None]),
             basis=basis,
-            norm_bound=jnp.sqrt(jnp.maximum(bound**2 - blocks * jnp.sum(offset**2), 0)),
+            norm_bound=jnp.sqrt(jnp.maximum(bound**2 - jnp.sum(offset**2), 0)),
             offset=offset[:, None],
         ),
-        dimension=jnp.int32(width * blocks),
+        dimension=jnp.int32(width),
         actions=jnp.int32(rewards.shape[1]),
-        blocks=jnp.arange(blocks, dtype=jnp.int32),
+        blocks=jnp.zeros(1, jnp.int32),
         support=None if support is None else pairs_last(support),
         successors=None if successors is None else pairs_last(successors).astype(jnp.int32),
     )
 
 
-def tabular_task(rewards: Float[Array, "S A"], gamma: ArrayLike, norm_bound: ArrayLike) -> Task:
-    """One-hot features. Each pair has its own block of θ, and all share one identity matrix."""
-    states, dtype = len(rewards), rewards.dtype
-    features, offset = jnp.eye(states, dtype=dtype)[None, None], jnp.full(states, 1 / states, dtype)
-    basis = zero_sum_basis(states, dtype)
-    return linear_task(
-        features, rewards, offset, basis, None, None, gamma, norm_bound, rewards.size
-    )
+def knowing_gamma(mdp: MDP, gamma: ArrayLike) -> MDP:
+    """A model made inside `jit` keeps a γ that is known, so that agents can check it at once."""
+    if is_traced(gamma) or not is_traced(mdp.task.gamma):
+        return mdp
+    known: Any = np.asarray(gamma, mdp.task.dtype)
+    return mdp._replace(task=mdp.task._replace(gamma=known))
 
 
 def from_state_zero(task: Task, theta: Float[Array, " d"]) -> MDP:

@@ -71,7 +71,8 @@ class Cell:
             return []
         mdp = dataclasses.replace(self, pad_to=None, dtype="float64").first_model()
         task = mdp.task
-        kernel = (mdp.theta, mdp.start, task.raw.features, task.raw.norm_bound, task.successors)
+        theta = mdp.theta if mdp.truth is None else mdp.truth
+        kernel = (theta, mdp.start, task.raw.features, task.raw.norm_bound, task.successors)
         parts = (*kernel, task.rewards, task.units[:3], task.gamma)
         flat = [np.ravel(0 if part is None else part) for part in parts]
         return [float(part @ (2 + np.cos(np.arange(part.size)))) for part in flat]
@@ -123,9 +124,8 @@ class Cell:
         return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], len(seeds), 0), self.model(keys[0]))
 
 
-def cells_of(study: Study) -> list[Cell]:
-    """The study's cells, checked. Call it with 64-bit types on."""
-    check_rounds(study.rounds, study.dtype)
+def listed_cells(study: Study) -> list[Cell]:
+    """The study's cells, with no ε yet. No model is built."""
     family, grids = family_of(study.family), study.grids()
     specs = dict.fromkeys(spec for grid in grids for spec in grid.get("agent", ["upac-uclk"]))
     agents = {spec: agent_of(spec) for spec in specs}
@@ -164,9 +164,16 @@ def cells_of(study: Study) -> list[Cell]:
         for name, parameter in source.parameters.items():
             if parameter.default is parameter.empty and any(name not in c.options for c in listed):
                 raise ValueError(f"{source.name} needs a value for {name!r}")
+    return listed
+
+
+def cells_of(study: Study) -> list[Cell]:
+    """The study's cells, checked. Call it with 64-bit types on."""
+    check_rounds(study.rounds, study.dtype)
+    listed = listed_cells(study)
     # A random family's model is not built here, since its size may not fit.
     span, scale, gamma = 1.0, 1.0, 0.0
-    if family.name not in RANDOM_FAMILIES:
+    if listed[0].family.name not in RANDOM_FAMILIES:
         task = listed[0].first_model().task
         span, scale, gamma = map(float, (task.units.span, task.units.scale, task.gamma))
     epsilons = study.epsilon or tuple(span * epsilon for epsilon in DEFAULT_EPSILONS)

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import joblib
-import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ucljax import envs
@@ -19,11 +18,17 @@ from ucljax.agents.psrl import psrl
 from ucljax.agents.uclk import uclk, ucrl_vtr
 from ucljax.agents.uclk_plus import uclk_plus
 from ucljax.agents.upac import upac_uclk
-from ucljax.envs.files import from_arrays, read_arrays
-from ucljax.envs.gym import read_table
+from ucljax.envs import gym
+from ucljax.envs.files import read_file
+from ucljax.envs.moves import moves_of
+from ucljax.envs.rewards import penalised
+from ucljax.envs.tables import Table, starting_in
+from ucljax.envs.tabular import model_of
+from ucljax.envs.tasks import checked_gamma
 from ucljax.mdp.model import MDP
 from ucljax.names import nearest
 from ucljax.sweeps.describing.fingerprints import fingerprint
+from ucljax.sweeps.describing.study import Study, names_a_file
 
 # Rewards of the random families lie in [0, 1]. The fixed ones take no key.
 RANDOM_FAMILIES: dict[str, Callable[..., MDP]] = {
@@ -54,6 +59,7 @@ class Source:
     fingerprint: str | None = None  # None for a built-in one
     importable: bool = False  # given as module:function, so each process imports its own
     keyed: bool = False  # its first argument is a key
+    table: Callable[..., Table] | None = None  # of a cell's options, where the model is a table
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -69,7 +75,7 @@ class Source:
 
 def family_of(spec: str | Callable[..., Any]) -> Source:
     """A built-in family, a model file, `gym:ID`, or a function from a key to a model."""
-    if isinstance(spec, str) and spec.lower().endswith(".npz"):
+    if isinstance(spec, str) and names_a_file(spec):
         return _file_family(Path(spec).expanduser())
     if isinstance(spec, str) and spec.lower().startswith("gym:"):
         return _gym_family(spec[4:])
@@ -82,26 +88,81 @@ def agent_of(spec: str | Callable[..., Any]) -> Source:
     return _resolve(spec, "agent", AGENTS)
 
 
+def _once_each(build: Callable[..., Any]) -> Callable[..., Any]:
+    """`build`, called on the host, once for each set of arguments. Unlike `cache`, it pickles."""
+    built: dict[str, Any] = {}
+
+    @functools.wraps(build)
+    def remembered(*ordered: Any, **named: Any) -> Any:
+        if (key := repr((ordered, sorted(named.items())))) not in built:
+            with jax.ensure_compile_time_eval():
+                built[key] = jax.device_get(build(*ordered, **named))
+        return built[key]
+
+    return remembered
+
+
+def _marked(digest: str, table: Table, gamma: float) -> str:
+    """Where a penalty is masked, runs stored with it as a reward are of another model."""
+    return f"masked-{digest}" if penalised(table.rewards, gamma).any() else digest
+
+
 def _file_family(path: Path) -> Source:
-    arrays = read_arrays(path)
-    mdp = jax.tree.map(np.asarray, from_arrays(arrays))
-    own_gamma = float(mdp.task.gamma)
+    file = read_file(path)
+    checked_gamma(own_gamma := file.gamma)
 
-    def family(gamma: float = own_gamma) -> MDP:
-        return mdp._replace(task=mdp.task._replace(gamma=np.float64(gamma)))
+    def of_features(gamma: float = own_gamma, dtype: Any = float) -> MDP:
+        return file.model(gamma, None, dtype)
 
-    return Source(
-        path.name, family, joblib.hash({k: np.ascontiguousarray(v) for k, v in arrays.items()})
-    )
+    if file.table is None:
+        return Source(path.name, _once_each(of_features), file.digest)
+    table = file.table
+
+    def started(start_state: Any = None, **_: Any) -> Table:
+        return table if start_state is None else starting_in(table, start_state)
+
+    def of_table(
+        gamma: float = own_gamma,
+        support: Any = "unknown",
+        start_state: Any = None,
+        dtype: Any = float,
+    ) -> MDP:
+        return model_of(started(start_state), gamma, support, dtype)
+
+    digest = _marked(file.digest, table, own_gamma)
+    return Source(path.name, _once_each(of_table), digest, table=started)
 
 
 def _gym_family(name: str) -> Source:
-    table = read_table(name)
+    env = gym.made(name)
+    plain = moves_of(env)
+    arguments = {k: v for k, v in gym.arguments_of(env).items() if k not in Study.model_fields}
+    moves = _once_each(lambda **given: gym.checked_moves(gym.made(name, **given)))
 
-    def family(gamma: float = 0.9, episodic: Any = "restart") -> MDP:
-        return envs.from_gymnasium(table, gamma, episodic=episodic)
+    def table(gamma: float, episodic: Any, **options: Any) -> Table:
+        given = {k: v for k, v in options.items() if k in arguments}
+        return gym.table_of_moves(moves(**given), gamma, episodic)
 
-    return Source(f"gym:{name}", family, joblib.hash((repr(table.P), table.initial_state_distrib)))
+    def family(**given: Any) -> MDP:
+        options = own | given
+        return model_of(table(**options), options["gamma"], options["support"], options["dtype"])
+
+    own: dict[str, Any] = {
+        "gamma": 0.9,
+        "episodic": gym.default_episodic(plain),
+        "support": "unknown",
+        "dtype": float,
+    }
+    function: Any = _once_each(family)
+    function.__signature__ = inspect.Signature(
+        [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in (arguments | own).items()
+        ]
+    )
+    digest = joblib.hash((repr(env.unwrapped.P), plain.start))
+    digest = _marked(digest, gym.table_of_moves(plain, 0.9, "restart"), 0.9)
+    return Source(f"gym:{name}", function, digest, table=table)
 
 
 def _resolve(spec: Any, kind: str, built_in: Mapping[str, Callable[..., Any]]) -> Source:
@@ -113,7 +174,7 @@ def _resolve(spec: Any, kind: str, built_in: Mapping[str, Callable[..., Any]]) -
         name = f"{inner.__module__}:{getattr(inner, '__qualname__', type(inner).__name__)}"
         return Source(name, spec, fingerprint(spec))
     if ":" not in spec:
-        others = ", MODEL.npz, gym:ID, STUDY.toml" if kind == "family" else ""
+        others = ", a model file, gym:ID, STUDY.toml" if kind == "family" else ""
         raise ValueError(
             f"unknown {kind} {spec!r}; did you mean {nearest(spec, built_in)!r}? "
             f"Choose from {', '.join(built_in)}{others} or module:function"

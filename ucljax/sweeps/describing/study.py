@@ -1,6 +1,7 @@
 """The one description of a study, shared by the command line, study files and `sweep`."""
 
 import math
+import re
 import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
@@ -118,6 +119,7 @@ Share = Annotated[Real, Field(ge=0, le=1)]
 Seed = Annotated[Whole, Field(ge=0, le=2**53)]
 Source = Annotated[str | Callable[..., Any], BeforeValidator(_name)]
 Planner = Annotated[Literal["closed-form", "row", "exact"], BeforeValidator(_name)]
+Support = Annotated[Literal["unknown", "known"], BeforeValidator(_name)]
 Own = Grid[Annotated[Scalar, BeforeValidator(_typed)]]
 
 
@@ -135,6 +137,12 @@ class Axes(pydantic.BaseModel):
     d: Grid[Annotated[Whole, Field(ge=1, le=10**5)]] | None = _option("model", "features (8)")
     gamma: Grid[Annotated[Real, Field(ge=0, lt=1)]] | None = _option("model", "discount (0.9)")
     separation: Grid[Positive] | None = _option("model", "hard's Delta (half of its limit)")
+    misspecification: Grid[Share] | None = _option(
+        "model", "the share of mixture's kernel that its features leave out (0)"
+    )
+    support: Grid[Support] | None = _option(
+        "model", "known tells a tabular agent which successors are possible (unknown)"
+    )
     agent: Grid[Source] | None = _option(
         "agent", "upac-uclk (default), uclk, uclk-plus, ucrl-vtr, psrl, mbie-eb or module:function"
     )
@@ -262,6 +270,13 @@ def overridden(options: Mapping[str, Any], overrides: Mapping[str, Any]) -> Stud
     return Study.parse(dict(study) | {"cell": cells})
 
 
+def names_a_file(family: str) -> bool:
+    """Whether a family has a suffix or a folder, and is neither `gym:ID` nor `module:function`."""
+    if re.search(r"\.(npz|mat|csv|tsv|txt)$", family, re.IGNORECASE):
+        return True
+    return not re.fullmatch(r"(?i:gym):.*|[^/\\]*:[^/\\]*|[^./\\]*", family)
+
+
 def options_of(source: Any, known: Collection[str]) -> dict[str, Any]:
     """The options in a study file, or just the family if `source` is anything else."""
     if not isinstance(source, str | Path) or Path(source).suffix.lower() != ".toml":
@@ -276,6 +291,6 @@ def options_of(source: Any, known: Collection[str]) -> dict[str, Any]:
     # Paths start from the file's folder, so that the study runs from anywhere.
     if isinstance(options.get("out"), str):
         options["out"] = path.parent / Path(options["out"]).expanduser()
-    if str(options.get("family")).lower().endswith(".npz"):
+    if isinstance(options.get("family"), str) and names_a_file(options["family"]):
         options["family"] = path.parent / Path(options["family"]).expanduser()
     return options

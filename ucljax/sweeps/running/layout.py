@@ -1,6 +1,7 @@
 """Fitting a study to the machine: programs, memory, and the sizes of parts and chunks."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -40,40 +41,69 @@ def _structure(tree: Any) -> Hashable:
     return structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)
 
 
+def _footprint(cell: Cell) -> Footprint:
+    task, arguments = cell.outline.task, start_arguments(cell)
+    batch = jax.tree.map(lambda s: jax.ShapeDtypeStruct((1, *s.shape), s.dtype), cell.outline)
+    carry = jax.eval_shape(start_batch, np.zeros(1, np.int64), batch, *arguments)
+    samplers = 16 * (task.states + MAX_DOUBLINGS) * task.states**2 if cell.leap else 0
+    program = _structure((cell.outline, arguments))
+    return Footprint(program, _COPIES * _bytes(carry) + samplers, _bytes(carry.progress))
+
+
 def footprints(cells: list[Cell], memory: float) -> list[Footprint]:
     """The footprint of each cell. One that cannot fit into `memory` is refused."""
     known: dict[Hashable, Footprint] = {}
     found = []
     for cell in cells:
-        arguments = start_arguments(cell)
-        program = _structure((cell.outline, arguments))
+        program = _structure((cell.outline, start_arguments(cell)))
         if program not in known:
-            task = cell.outline.task
             check_model_fits(cell, memory)
-            batch = jax.tree.map(
-                lambda s: jax.ShapeDtypeStruct((1, *s.shape), s.dtype), cell.outline
-            )
-            carry = jax.eval_shape(start_batch, np.zeros(1, np.int64), batch, *arguments)
-            samplers = 16 * (task.states + MAX_DOUBLINGS) * task.states**2 if cell.leap else 0
-            needed = _COPIES * _bytes(carry) + samplers
-            known[program] = Footprint(program, needed, _bytes(carry.progress))
-            _check_fit(cell, known[program].memory, memory)
+            size = known[program] = _footprint(cell)
+            if size.memory > memory:
+                raise _too_large(cell, size.memory, memory, _ways_to_fit(cell, size.memory, memory))
         found.append(known[program])
     return found
 
 
 def check_model_fits(cell: Cell, memory: float) -> None:
     """Refuse a cell whose model alone is too large for this machine."""
-    _check_fit(cell, _COPIES * _bytes(cell.outline), memory)
+    if (needed := _COPIES * _bytes(cell.outline)) > memory:
+        raise _too_large(cell, needed, memory, None)
 
 
-def _check_fit(cell: Cell, needed: int, memory: float) -> None:
-    if needed > memory:
-        sizes = {k: v for k, v in cell.options.items() if k in ("states", "actions", "d", "levels")}
-        raise ValueError(
-            f"one seed with {', '.join(f'{k} = {v}' for k, v in sizes.items())} needs at least "
-            f"{needed / 1e9:,.1f} GB of memory, and {memory / 1e9:.1f} GB is free"
-        )
+def _ways_to_fit(cell: Cell, needed: int, memory: float) -> str | None:
+    """Options under which a cell fits, those that change least first."""
+
+    def size(**changes: Any) -> float:
+        try:
+            return _footprint(dataclasses.replace(cell, options=cell.options | changes)).memory
+        except ValueError:  # the model itself is past a limit
+            return math.inf
+
+    changes: dict[str, Any] = {}
+    least: float = needed
+    for name, value in {"support": "known", "leap": 0, "levels": 1}.items():
+        if least > memory and cell.own(cell.options).get(name, value) != value:
+            before, least = least, min(least, size(**changes, **{name: value}))
+            changes |= {name: value} if least < 0.9 * before or least <= memory else {}
+    if least > memory:
+        return None
+    if "levels" in changes:  # memory is linear in them; leave some to spare
+        each = (before - least) / (int(cell.options["levels"]) - 1)
+        changes["levels"] += int(0.9 * (memory - least) / each)
+        least += each * (changes["levels"] - 1)
+    options = " ".join(f"--{name} {value}" for name, value in changes.items())
+    return f"With {options} it needs {least / 1e9:.2g} GB"
+
+
+def _too_large(cell: Cell, needed: int, memory: float, way_out: str | None) -> ValueError:
+    sizes = {k: v for k, v in cell.options.items() if k in ("states", "actions", "d", "levels")}
+    smaller = ", ".join(f"--{name}" for name in sizes if name in cell.family.parameters)
+    way_out = way_out or (f"Lower {smaller}" if smaller else "No option makes it fit")
+    return ValueError(
+        f"one seed with {', '.join(f'{k} = {v}' for k, v in sizes.items())} needs at least "
+        f"{needed / 1e9:,.1f} GB of memory, and {memory / 1e9:.1f} GB is free. {way_out}"
+    )
 
 
 def _power_of_two(limit: int) -> int:

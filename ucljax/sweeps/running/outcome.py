@@ -9,6 +9,7 @@ from ucljax.simulation.ladder import checkpoints
 from ucljax.sweeps import summary
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.measurements import MEASUREMENTS
+from ucljax.sweeps.running.devices import simulating
 from ucljax.sweeps.running.job import Job
 from ucljax.sweeps.storing.manifest import StoredCell
 from ucljax.sweeps.storing.parts import tabulated
@@ -39,12 +40,21 @@ def _finished(job: Job, cell: Cell, entry: StoredCell) -> dict[str, Any]:
     return table and table | axes
 
 
+def _unavailable_pairs(cell: Cell) -> int:
+    """In the model of seed 0, or of `instance`."""
+    with simulating():
+        if cell.outline.task.available is None:
+            return 0
+        return int(np.sum(~np.asarray(cell.first_model().task.available)))
+
+
 def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[str, Any]:
     rollout = [f"rollout of {cell.rollout.forks} forks"] if cell.rollout else []
     settings, timing = job.study.model_dump(include=_SETTINGS), job.timings[entry.name]
     return {
         "config": {"family": cell.family.name, **cell.options, **settings},
         "ignored_options": cell.ignored,
+        "unavailable_pairs": _unavailable_pairs(cell),
         "epsilons": list(cell.epsilons),
         **{f"mean_{name}": found.average(name) for name in found.finals},
         "standard_error": found.error("mistakes"),

@@ -4,10 +4,11 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-from ucljax.envs.inputs import note
+from ucljax.envs.inputs import INDICES, note
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.describing.sources import RANDOM_FAMILIES
 from ucljax.sweeps.running.devices import simulating
@@ -76,8 +77,11 @@ def _introduce(cells: list[Cell], console: Console) -> None:
             console.print(
                 "Model: " + ", ".join(f"{k}={v:.8g}" for k, v in inspection.sizes(mdp).items())
             )
+            names = family.table(**cell.options).names if family.table else INDICES
+            if mdp.task.available is not None:
+                console.print(inspection.mask_notice(np.asarray(mdp.task.available), names))
             if traps := inspection.traps(mdp):
-                note(inspection.trap_notice(traps))
+                note(inspection.trap_notice([names.states[state] for state in traps]))
 
 
 def run_with_progress(job: Job, *, shown: bool = True) -> None:

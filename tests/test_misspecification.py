@@ -1,0 +1,80 @@
+"""True kernels outside the span of the features."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ucljax
+from tests.helpers import features_of, small
+from tests.reference import optimal_value
+from ucljax.cli.main import main
+from ucljax.envs import from_features
+from ucljax.envs.inputs import ModelNote
+from ucljax.mdp.span import distance_from_span
+
+RNG = np.random.default_rng(1)
+FEATURES = RNG.dirichlet(np.full(4, 0.3), (4, 3, 4)).swapaxes(2, 3)
+THETA, REWARDS = RNG.dirichlet(np.ones(4)), RNG.random((4, 3))
+TRUTH = 0.8 * FEATURES @ THETA + 0.2 * RNG.dirichlet(np.ones(4), (4, 3))
+
+
+def fit(features, truth):
+    """Least squares over the θ that sum to one, and the greatest total variation that is left."""
+    rows = (features[..., :-1] - features[..., -1:]).reshape(truth.size, -1)
+    theta = np.linalg.lstsq(rows, (truth - features[..., -1]).ravel())[0]
+    theta = np.append(theta, 1 - theta.sum())
+    return theta, np.abs(features @ theta - truth).sum(axis=2).max() / 2
+
+
+def test_values_come_from_the_true_kernel(capsys, tmp_path):
+    theta, distance = fit(FEATURES, TRUTH)
+    mdp = from_features(FEATURES, rewards=REWARDS, transitions=TRUTH)
+    assert_allclose(mdp.theta[:, 0], theta)
+    with pytest.warns(ModelNote, match="theta is replaced"):
+        assert_array_equal(
+            from_features(FEATURES, THETA, REWARDS, transitions=TRUTH).theta, mdp.theta
+        )
+    np.savez(tmp_path / "m.npz", features=FEATURES, transitions=TRUTH, rewards=REWARDS)
+    assert main(["check", str(tmp_path / "m.npz"), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert_allclose(found["optimal_values"], optimal_value(TRUTH, REWARDS, 0.9), rtol=1e-7)
+    assert_allclose(found["distance_from_span"], distance)
+
+
+def test_a_kernel_in_the_span_is_at_no_distance():
+    mdp = from_features(FEATURES, rewards=REWARDS, transitions=FEATURES @ THETA)
+    assert_allclose(mdp.theta[:, 0], THETA)
+    assert distance_from_span(mdp) < 1e-14
+
+
+def test_unavailable_pairs_stay_out_of_the_fit():
+    available = np.arange(3) < np.array([3, 2, 1, 3])[:, None]
+    mdp = from_features(FEATURES, rewards=REWARDS, transitions=TRUTH * available[:, :, None])
+    theta, distance = fit(FEATURES[available][None], TRUTH[available][None])
+    assert_allclose(mdp.theta[:, 0], theta)
+    assert_allclose(distance_from_span(mdp), distance)
+
+
+def test_a_mixture_leaves_its_span_in_proportion():
+    exact, far = small(), small(misspecification=1)
+    assert exact.truth is None
+    for share in (0.01, 0.3):
+        mdp = small(misspecification=share)
+        jax.tree.map(assert_array_equal, mdp.task, exact.task)
+        assert_allclose(mdp.transitions, (1 - share) * exact.transitions + share * far.transitions)
+        theta, distance = fit(features_of(mdp), np.asarray(mdp.transitions))
+        assert_allclose(mdp.theta[:, 0], theta)
+        assert_allclose([distance_from_span(mdp), share * distance_from_span(far)], distance)
+    assert_allclose(ucljax.stack([exact, mdp]).truth, np.stack([exact.kernel, mdp.kernel]))
+    with pytest.raises(ValueError, match="misspecification must be"):
+        small(misspecification=1.5)
+
+
+@pytest.mark.long
+def test_padding_changes_no_misspecified_model():
+    plain, padded = (small(misspecification=0.3, pad_to=width) for width in (4, 6))
+    assert_allclose(padded.truth, plain.truth)
+    assert_allclose(padded.theta, np.pad(plain.theta, [(0, 2), (0, 0)]), atol=1e-12)
