@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
-from tests.helpers import features_of, small
+from tests.helpers import features_of, run_json, small
 from tests.reference import optimal_value
 from ucljax.cli.main import main
-from ucljax.envs import from_features
+from ucljax.envs import from_features, mixture
 from ucljax.envs.inputs import ModelNote
 from ucljax.mdp.span import distance_from_span
 
@@ -78,3 +78,13 @@ def test_padding_changes_no_misspecified_model():
     plain, padded = (small(misspecification=0.3, pad_to=width) for width in (4, 6))
     assert_allclose(padded.truth, plain.truth)
     assert_allclose(padded.theta, np.pad(plain.theta, [(0, 2), (0, 0)]), atol=1e-12)
+
+
+def test_a_sweep_gives_the_distance(capsys, tmp_path):
+    options = ["--states=4", "--actions=3", "--d=4", "--seeds=1", "--rounds=100", "--gap=policy"]
+    lines = run_json(capsys, "mixture", *options, "--misspecification=0,0.5", "--out", tmp_path)
+    mdp = mixture(jax.random.split(jax.random.key(0))[0], 4, 3, 4, misspecification=0.5)
+    _, distance = fit(features_of(mdp), np.asarray(mdp.transitions))
+    assert [line["config"]["misspecification"] for line in lines] == [0, 0.5]
+    assert_allclose([line["mean_distance_from_span"] for line in lines], [0, distance])
+    assert_allclose(ucljax.load(tmp_path)["distance_from_span"].sel(misspecification=0.5), distance)

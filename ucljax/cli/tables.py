@@ -16,6 +16,7 @@ Summary = dict[str, Any]
 
 _COLUMN_WIDTH = 24
 _EMPTY_SETS, _DISTANCE = "sets without a kernel", "distance from the span"
+_HIDDEN_IF = {_EMPTY_SETS: "n/a", _DISTANCE: "0"}
 
 
 def _number(value: float | None) -> str:
@@ -63,7 +64,7 @@ def _rows(summary: Summary) -> dict[str, str]:
         **{f"N_ε, ε = {e:.6g}": n for e, n in zip(summary["epsilons"], mistakes, strict=True)},
         "suboptimal rounds": _estimate(*suboptimal),
         "smallest gap": _number(summary["mean_smallest_gap"]),
-        _DISTANCE: _number(summary.get("mean_distance_from_span")),
+        _DISTANCE: _number(summary["mean_distance_from_span"]),
         "regret": _estimate(summary["mean_regret"], summary["regret_standard_error"]),
         "coverage": "n/a" if summary["coverage"] is None else f"{summary['coverage']:.2%}",
         _EMPTY_SETS: _number(summary["empty_sets"]),
@@ -91,9 +92,7 @@ def print_summaries(summaries: list[Summary]) -> None:
             table.add_column(name.replace(", ", "\n"), justify="right", overflow="fold")
         columns = [_rows(summary) for summary in summaries[first : first + across]]
         for row in columns[0]:
-            if row not in (_EMPTY_SETS, _DISTANCE) or any(
-                column[row] != "n/a" for column in columns
-            ):
+            if any(column[row] != _HIDDEN_IF.get(row) for column in columns):
                 table.add_row(row, *(column[row] for column in columns))
         console.print(table)
     console.print("Means over seeds ± one standard error. ≥ marks a lower bound: the count grew by")

@@ -14,6 +14,7 @@ from ucljax.core.arrays import put, take
 from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import checked, is_traced
 from ucljax.mdp.model import MDP
+from ucljax.mdp.span import distance_from_span
 from ucljax.simulation.carry import Carry, advance, check_rounds, start
 from ucljax.simulation.ladder import checkpoints
 from ucljax.simulation.rollouts import Rollout
@@ -49,6 +50,7 @@ class Run(NamedTuple):
     mistakes_high: Integer[Array, "*C E"] | None = None  # if each is
     policy_mistakes: Integer[Array, "*C E"] | None = None
     policy_regret: Float[Array, " *C"] | None = None
+    distance_from_span: Float[Array, ""] | None = None  # of a true kernel that may lie outside it
 
 
 @jax.jit
@@ -89,6 +91,7 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
         smallest_gap=task.units.scale * solution.smallest_gap,
         leap=leap,
         empty_sets=usage.empty_sets,
+        distance_from_span=distance_from_span(setup.mdp),
     )
     if probes is not None:
         run = run._replace(
@@ -134,7 +137,8 @@ def simulate(
 @jax.jit
 def _whole_run(carry: Carry, ladder: Integer[Array, " C"]) -> Run:
     run = climb(carry, ladder, len(ladder), None)[1]
-    return run._replace(**{k: getattr(run, k)[0] for k in ("epsilons", "smallest_gap", "leap")})
+    fixed = {k: getattr(run, k) for k in ("epsilons", "smallest_gap", "leap", "distance_from_span")}
+    return run._replace(**jax.tree.map(lambda column: column[0], fixed))
 
 
 @seed_kernel

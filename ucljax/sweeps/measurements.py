@@ -28,6 +28,9 @@ MEASUREMENTS = {
     "unconverged_plans": Measurement(_ROUND, "plans that hit the limit of sweeps"),
     "level_samples": Measurement(("level",), "samples assigned to each level by the last round"),
     "smallest_gap": Measurement((), "least gap of a single wrong action", real=True),
+    "distance_from_span": Measurement(
+        (), "greatest total variation from the features' fit", real=True, optional=True
+    ),
     "empty_sets": Measurement(_ROUND, "levels found without a valid kernel", optional=True),
     "mistakes_error": Measurement(_EPSILON, _PROBING, real=True, optional=True),
     "regret_error": Measurement(_ROUND, _PROBING, real=True, optional=True),

@@ -56,6 +56,7 @@ def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[
         "ignored_options": cell.ignored,
         "unavailable_pairs": _unavailable_pairs(cell),
         "epsilons": list(cell.epsilons),
+        "mean_distance_from_span": 0.0,  # unless it is measured
         **{f"mean_{name}": found.average(name) for name in found.finals},
         "standard_error": found.error("mistakes"),
         "settled": found.settled("mistakes")[-1],
