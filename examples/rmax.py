@@ -43,11 +43,11 @@ class RMax(ucljax.Agent):
         # One-hot products, because `.at[].add` is a scatter, which would unfuse the CPU loop.
         pairs = task.pair(transitions.states, transitions.actions)
         reached = jax.nn.one_hot(transitions.next_states, task.states, dtype=task.dtype)
-        seen = jnp.sum(transitions.counts[:, :, None] * reached, axis=1).T
+        seen = jnp.sum(transitions.counts.astype(task.dtype)[:, :, None] * reached, axis=1).T
         seen = seen @ jax.nn.one_hot(pairs, task.rewards.size, dtype=task.dtype)
-        learning = state.counts.sum(axis=0, keepdims=True) < self.visits
+        seen = jnp.where(state.counts.sum(axis=0, keepdims=True) < self.visits, seen, 0)
         plan = state.plan._replace(sweeps=jnp.int32(0))
-        return State(state.counts + learning * seen, plan, state.priority), jnp.zeros_like(pairs)
+        return State(state.counts + seen, plan, state.priority), jnp.zeros_like(pairs)
 
     def gain(self, state, task, s, action):
         missing = self.visits - state.counts[:, task.pair(s, action)].sum()

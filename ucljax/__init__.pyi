@@ -1,6 +1,8 @@
 from . import envs as envs
 from . import report as report
 from .agents.mbie import mbie_eb as mbie_eb
+from .agents.optimism import Estimator as Estimator
+from .agents.parts import Ridge as Ridge
 from .agents.protocol import Agent as Agent
 from .agents.protocol import Info as Info
 from .agents.protocol import Transitions as Transitions
@@ -8,6 +10,7 @@ from .agents.psrl import psrl as psrl
 from .agents.uclk import uclk as uclk
 from .agents.uclk import ucrl_vtr as ucrl_vtr
 from .agents.uclk_plus import uclk_plus as uclk_plus
+from .agents.upac import optimist as optimist
 from .agents.upac import upac_uclk as upac_uclk
 from .agents.upac import update_levels as update_levels
 from .confidence.ellipsoid import ellipsoid_max as ellipsoid_max
@@ -20,6 +23,7 @@ from .confidence.levels import covariances as covariances
 from .confidence.levels import prior_levels as prior_levels
 from .envs.arrays import task as task
 from .envs.batching import stack as stack
+from .mdp.features import with_features as with_features
 from .mdp.model import MDP as MDP
 from .mdp.model import model as model
 from .mdp.task import Task as Task

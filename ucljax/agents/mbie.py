@@ -95,9 +95,11 @@ class MbieEb(Agent[State]):
         return 1 / larger(take(state.visits, task.pair(s, action)), 1)
 
     def covers(self, state: State, task: Task, theta: Float[Array, "d B"]) -> Bool[Array, ""]:
+        return self.covers_model(state, MDP(task, theta, jnp.zeros(task.states, task.dtype)))
+
+    def covers_model(self, state: State, mdp: MDP) -> Bool[Array, ""]:
         """Whether every bonus covers its pair's error in P·V*, which is what optimism needs."""
-        mdp = MDP(task, theta, jnp.zeros(task.states, task.dtype))
-        best = solve(mdp).value
+        task, best = mdp.task, solve(mdp).value
         error = contract(mdp.kernel, task.at_successors(best)) - self._ahead(state, task, best)
         return jnp.all(error <= state.bonuses + precision_of(task.dtype).negligible * task.horizon)
 
@@ -129,6 +131,11 @@ def mbie_eb(
     """MBIE-EB, whose bonus is radius_scale·C/√n(s,a).
 
     C is Hoeffding's (H/2)·√(2·log(SA·n(n+1)/δ)), or the constant `bonus`, in the user's units.
+
+    >>> import jax, ucljax
+    >>> task, agent = ucljax.envs.hard(jax.random.key(0), d=3).task, ucljax.mbie_eb()
+    >>> print(agent.values(agent.init(jax.random.key(1), task), task).round(2))
+    [10. 10.]
     """
     return MbieEb(
         radius_scale=non_negative("radius_scale", radius_scale),

@@ -11,16 +11,16 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.agents.protocol import STATIC, Agent, Transitions, Usage
-from ucljax.confidence.levels import Levels, Sample, Schedule, contains, prior_levels
+from ucljax.confidence.levels import Levels, Sample, Schedule, contains, prior_levels, sharpest
 from ucljax.core.arrays import contract, take
 from ucljax.core.checks import check_shapes
-from ucljax.core.precision import non_negative, positive, precision_of, probability
+from ucljax.core.precision import precision_of
 from ucljax.mdp.features import Features
 from ucljax.mdp.task import Coordinates, Task
 from ucljax.planning.dual import Planner
 from ucljax.planning.evi import Plan, first_plan, optimistic_value
 from ucljax.planning.exact import ExactPlanner
-from ucljax.planning.iteration import action_order, checked_tol, is_finite, tolerance
+from ucljax.planning.iteration import absolute_q, action_order, is_finite, tolerance
 
 
 class State(NamedTuple):
@@ -110,6 +110,12 @@ class Optimist(Agent[State]):
     def values(self, state: State, task: Task) -> Float[Array, " S"]:
         return optimistic_value(task, state.plan)
 
+    def q_values(self, state: State, task: Task) -> Float[Array, "S A"]:
+        return absolute_q(task, state.plan)
+
+    def estimate(self, state: State, task: Task) -> Float[Array, "..."]:
+        return self.features.parameter(task, sharpest(state.levels))
+
     def usage(self, state: State) -> Usage:
         within, overflow = state.levels.samples[1:-1], state.levels.samples[-1]
         samples = jnp.append(within[:-1], within[-1] + overflow)  # the last level takes those too
@@ -128,18 +134,14 @@ class Optimist(Agent[State]):
         return is_finite(state.plan, self.radius_scale, levels.radius, top) & within_limit
 
 
-def settings(
-    scale: ArrayLike, delta: ArrayLike, ridge: ArrayLike, centred: bool, planner: Any, tol: Any
-) -> tuple[Any, ...]:
-    """An `Optimist`'s fields from `planner` on, from a user's options."""
+def planner_of(planner: str | Planner) -> Planner | None:
+    """The planner that a user names; None for the closed form."""
     if planner == "row":
         from ucljax.planning.row import row_planner  # Optax is slow to import
 
-        planner = row_planner()
-    elif planner in ("closed-form", "exact"):
-        planner = ExactPlanner() if planner == "exact" else None
-    elif not isinstance(planner, Planner):
+        return row_planner()
+    if planner in ("closed-form", "exact"):
+        return ExactPlanner() if planner == "exact" else None
+    if not isinstance(planner, Planner):
         raise ValueError(f"planner must be closed-form, row, exact or a Planner, got {planner!r}")
-    scale, delta = non_negative("radius_scale", scale), probability("delta", delta)
-    numbers = scale, delta, positive("ridge", ridge), checked_tol(tol)
-    return planner, Features(bool(centred)), *numbers
+    return planner

@@ -1,7 +1,6 @@
 """The parts of an optimistic agent: its estimator, and its rule for replanning."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -37,14 +36,14 @@ class Ridge(Estimator):
     discount: Callable[[Array], Array] | None = dataclasses.field(default=None, metadata=STATIC)
 
     def schedule(self, agent: Optimist, task: Task) -> Schedule:
-        cast: Callable[..., Array] = functools.partial(jnp.asarray, dtype=task.dtype)
         share: Callable = self.discount or (lambda level: self.inheritance)
-        return Schedule(
-            ridge=cast(agent.ridge),
-            threshold=jnp.sqrt(cast(task.dimension)) * task.horizon,
-            radius=lambda *args: cast(agent.radius_scale) * cast(self.radius(agent, task, *args)),
-            discount=lambda level: cast(share(level)),
-        )
+
+        def radius(level: Array, log_det: Array) -> Array:
+            unscaled = jnp.asarray(self.radius(agent, task, level, log_det), task.dtype)
+            return jnp.asarray(agent.radius_scale, task.dtype) * unscaled
+
+        threshold = jnp.sqrt(task.dimension.astype(task.dtype)) * task.horizon
+        return Schedule(jnp.asarray(agent.ridge), threshold, radius, share).in_dtype(task.dtype)
 
     def sample(self, agent: Optimist, state: State, task: Task, row: Transitions) -> Sample:
         return sample_of(task, agent.features, state.plan.value, row)

@@ -1,6 +1,7 @@
 """The agent protocol: all that the simulator knows of an agent."""
 
 import abc
+import functools
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -12,7 +13,9 @@ from ucljax.confidence.levels import Schedule
 from ucljax.core.arrays import take
 from ucljax.core.checks import checked_index
 from ucljax.core.forms import seed_kernel
+from ucljax.core.in_place import in_place
 from ucljax.core.streams import Stream
+from ucljax.mdp.model import MDP
 from ucljax.mdp.task import Task
 from ucljax.planning.iteration import PlanStatus, converge
 
@@ -93,8 +96,20 @@ class Agent(abc.ABC, Generic[State]):
         """Whether θ lies in the agent's confidence sets; None if it keeps none."""
         return None
 
+    def covers_model(self, state: State, mdp: MDP) -> Array | None:
+        """`covers` in a run. An agent that is blind to features judges by the true kernel."""
+        return self.covers(state, mdp.task, mdp.theta)
+
     def values(self, state: State, task: Task) -> Float[Array, " S"] | None:
         """Ṽ, the optimistic value of the last plan in the user's units; None if it has none."""
+        return None
+
+    def q_values(self, state: State, task: Task) -> Float[Array, "S A"] | None:
+        """The Q that the agent acts on, in the user's units, and −∞ for an unavailable action."""
+        return None
+
+    def estimate(self, state: State, task: Task) -> Float[Array, "..."] | None:
+        """θ̂ in the user's coordinates: [d], or the table [S,A,S] for a tabular task."""
         return None
 
     def fork(self, state: State, stream: Stream) -> State:
@@ -131,7 +146,7 @@ class Agent(abc.ABC, Generic[State]):
             checked_index("action", action, task.rewards.shape[1]),
             checked_index("s_next", s_next, task.states),
         )
-        return _update(self, state, task, seen)
+        return _update(state, self, task, seen)
 
 
 def _finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
@@ -143,13 +158,21 @@ def _init(agent: Agent[State], key: PRNGKeyArray, task: Task, accuracy: ArrayLik
     return _finish_plan(agent, agent.prior(key, task, accuracy), task)[0]
 
 
-@seed_kernel
-def _update(agent: Agent[Any], state: Any, task: Task, seen: Transitions) -> tuple[Any, Info]:
-    states = jnp.concatenate([seen.states, seen.next_states[0]])
-    exists = jnp.all((states >= 0) & (states < task.states))
-    exists &= (seen.actions[0] >= 0) & (seen.actions[0] < task.actions)
+def _is_possible(task: Task, s: Array, action: Array, s_next: Array) -> Bool[Array, ""]:
+    """Whether the task has these states and this action, and its features allow the move."""
+    possible = (s >= 0) & (s < task.states) & (action >= 0) & (action < task.actions)
     if task.available is not None:
-        exists &= take(take(task.available, seen.states[0]), seen.actions[0])
+        possible &= take(take(task.available, s), action)
+    pair = task.pair(s, action)
+    slots = task.leads_to(pair, s_next[None])[:, 0]
+    if task.support is not None:
+        slots &= take(task.support, pair, axis=1)
+    return possible & slots.any() & (s_next >= 0) & (s_next < task.states)
+
+
+@functools.partial(seed_kernel, native=in_place)
+def _update(state: Any, agent: Agent[Any], task: Task, seen: Transitions) -> tuple[Any, Info]:
+    exists = _is_possible(task, seen.states[0], seen.actions[0], seen.next_states[0, 0])
     state, level = agent.observe(state, task, seen._replace(counts=exists.astype(int)[None, None]))
     state, status, sweeps = _finish_plan(agent, state, task)
     ok = exists & status.converged & agent.sound(state, task) & (agent.usage(state).overflow == 0)

@@ -77,7 +77,7 @@ class Psrl(Agent[State]):
         rows = stored(larger(0, jnp.broadcast_to(rows, state.kernel.shape)))
         # Only an uncentred row can lose all of its mass.
         anywhere = True if task.support is None else task.support
-        rows = stored(jnp.where((total(rows) == 0)[None], anywhere, rows))
+        rows = stored(jnp.where((total(rows) == 0)[None], jnp.asarray(anywhere, task.dtype), rows))
         sums = stored(larger(total(rows), jnp.finfo(task.dtype).tiny))
         plan = state.plan._replace(sweeps=jnp.int32(0))
         return state._replace(kernel=rows / sums[None], plan=plan, planning=jnp.array(True))
@@ -106,6 +106,12 @@ class Psrl(Agent[State]):
     def policy(self, state: State, task: Task) -> Integer[Array, " S"]:
         return iteration.greedy(state.plan.q, state.priority)
 
+    def q_values(self, state: State, task: Task) -> Float[Array, "S A"]:
+        return iteration.absolute_q(task, state.plan)
+
+    def estimate(self, state: State, task: Task) -> Float[Array, "..."]:
+        return self.features.parameter(task, state.levels.estimate[0])
+
     def check(self, gamma: ArrayLike, dtype: DTypeLike, accuracy: ArrayLike) -> None:
         iteration.tolerance(gamma, dtype, accuracy, self.tol)
 
@@ -120,6 +126,14 @@ def psrl(
     centred: bool = True,
     tol: ArrayLike | None = None,
 ) -> Psrl:
-    """PSRL, which redraws its model with probability 1−γ each round. It cannot leap."""
+    """PSRL, which redraws its model with probability 1−γ each round. It cannot leap.
+
+    The model is z ~ N(ẑ, (radius_scale·H/2)²·Σ⁻¹), with its rows clipped to distributions.
+
+    >>> import ucljax
+    >>> task, agent = ucljax.envs.hard(jax.random.key(0), d=3).task, ucljax.psrl()
+    >>> print(agent.estimate(agent.init(jax.random.key(1), task), task))
+    [0. 0. 1.]
+    """
     scale, ridge = non_negative("radius_scale", radius_scale), positive("ridge", ridge)
     return Psrl(scale, ridge, Features(bool(centred)), iteration.checked_tol(tol))

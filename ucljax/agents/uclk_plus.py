@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from ucljax.agents.optimism import Estimator, Optimist, State, settings
-from ucljax.agents.parts import OnDoubling
+from ucljax.agents.optimism import Estimator, Optimist, State
 from ucljax.agents.protocol import Transitions
 from ucljax.agents.regression import information, sample_of, samples_of
-from ucljax.agents.upac import UpacUclk, update_levels
+from ucljax.agents.upac import UpacUclk, optimist, update_levels
 from ucljax.confidence.levels import Levels, Sample, Schedule
 from ucljax.core.arrays import contract, count_up, least
 from ucljax.core.precision import counter, precision_of
@@ -99,6 +98,14 @@ def uclk_plus(
     planner: str | Planner = "closed-form",
     tol: ArrayLike | None = None,
 ) -> UpacUclk:
-    """UCLK+, with the arguments of `upac_uclk`. λ is 1/B², and all three radii are scaled."""
-    shared = settings(radius_scale, delta, 1.0, centred, planner, tol)
-    return UpacUclk(Bernstein(), OnDoubling, *shared)
+    """UCLK+, with the arguments of `upac_uclk`. λ is 1/B², and all three radii are scaled.
+
+    It is `uclk` with Σ = λI + Σ_t x_t·x_tᵀ/σ̄_t², where σ̄_t² bounds the variance of V(s').
+
+    >>> import jax, ucljax
+    >>> task, agent = ucljax.envs.hard(jax.random.key(0), d=3).task, ucljax.uclk_plus()
+    >>> print(agent.values(agent.init(jax.random.key(1), task), task).round(2))
+    [8.26 9.17]
+    """
+    shared: dict[str, Any] = {"delta": delta, "centred": centred, "planner": planner, "tol": tol}
+    return optimist(Bernstein(), radius_scale, on_doubling=True, **shared)

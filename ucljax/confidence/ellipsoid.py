@@ -10,7 +10,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ucljax.core.arrays import GROUP, LONG, SHORT, Scalar, contract, groups, stored, take, total
+from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
+from ucljax.core.gradients import root
 from ucljax.core.loops import each
 
 Fit = tuple[Float[Array, "n n"], Float[Array, " n"], Scalar]  # F, ẑ and a change in log det
@@ -27,8 +29,8 @@ class Ellipsoid(NamedTuple):
         """max ⟨x,z⟩ over the set for each column x: ⟨ẑ,x⟩ + β·‖x‖ in the Σ⁻¹ norm."""
         if in_lockstep() and len(x) <= LONG:  # slices of a level would each be written out
             widths = total(total(self.factor * x[:, None]) ** 2)
-            return total(self.estimate * x) + self.radius * jnp.sqrt(widths)
-        return contract(self.estimate, x) + self.radius * jnp.sqrt(_squared_widths(x, self.factor))
+            return total(self.estimate * x) + self.radius * root(widths)
+        return contract(self.estimate, x) + self.radius * root(_squared_widths(x, self.factor))
 
     def squared_width(self, x: Float[Array, " n"]) -> Scalar:
         """‖x‖² in the Σ⁻¹ norm of a single block."""
@@ -52,7 +54,7 @@ class Ellipsoid(NamedTuple):
 
         def thin(block: tuple[Array, Array]) -> Fit:
             scaled = block[0] / jnp.sqrt(share), block[1], features * jnp.log(share)
-            return lax.fori_loop(jnp.int32(0), jnp.int32(features), restore_ridge, scaled)
+            return lax.fori_loop(np.int32(0), np.int32(features), restore_ridge, scaled)
 
         factor, estimate, growth = each(thin, (jnp.moveaxis(self.factor, -1, 0), self.estimate.T))
         return Ellipsoid(estimate.T, jnp.moveaxis(factor, 0, -1), self.radius), growth.sum()
@@ -83,8 +85,25 @@ def ellipsoid_max(
     factor: Float[Array, "n n #P"],
     radius: Scalar,
 ) -> Float[Array, " P"]:
-    """max ⟨x,z⟩ over ‖z − ẑ‖_Σ ≤ β for each column x, where Σ⁻¹ = F·Fᵀ with F upper triangular."""
+    """max ⟨x,z⟩ over ‖z − ẑ‖_Σ ≤ β, which is ⟨x,ẑ⟩ + β·‖Fᵀx‖, for each column x.
+
+    F is upper triangular, with Σ⁻¹ = F·Fᵀ. The last axis of ẑ and F has length 1, or that of x.
+
+    >>> import ucljax
+    >>> x, centre = jnp.array([[3.0, 0], [4, 0]]), jnp.ones((2, 1))
+    >>> print(ucljax.ellipsoid_max(x, centre, jnp.eye(2)[:, :, None], 0.5))
+    [9.5 0. ]
+    """
+    check_set(x, estimate, factor, radius)
     return Ellipsoid(estimate, factor, radius).maximum(x)
+
+
+def check_set(x: Array, estimate: Array, factor: Array, radius: Scalar) -> None:
+    """Refuse a set and regressors whose shapes disagree."""
+    check_shapes("the axes [features, pairs]", x=(x, (None, None)))
+    n, pairs = x.shape
+    check_shapes("x", estimate=(estimate, (n, {1, pairs} if pairs > 1 else None)))
+    check_shapes("the estimate", factor=(factor, (n, *estimate.shape)), radius=(radius, ()))
 
 
 def _squared_widths(x: Float[Array, "n #P"], factor: Float[Array, "n n #P"]) -> Float[Array, " P"]:

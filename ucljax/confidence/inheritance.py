@@ -8,14 +8,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Integer
+from jaxtyping import Array, ArrayLike, Bool, Integer
 
 from ucljax.confidence.ellipsoid import Ellipsoid
-from ucljax.confidence.levels import Levels, Sample, Schedule
+from ucljax.confidence.levels import Levels, Sample, Schedule, fitted
 from ucljax.core.arrays import count_up, put, stored, take
+from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
-from ucljax.core.loops import each, repeat
+from ucljax.core.gradients import differentiated_as, opened
+from ucljax.core.loops import each, fold, repeat
 from ucljax.core.precision import counter
+from ucljax.core.sharding import local
 
 _WINDOW = 4  # levels that a seed updates at once in lockstep; natively it is one
 
@@ -31,24 +34,49 @@ class Backlog(NamedTuple):
 def inherit(
     levels: Levels, schedule: Schedule, samples: Sample, assigned: Integer[Array, " M"]
 ) -> Levels:
-    """Add each sample to its `assigned` level l_t, and to every l above with weight 2^(l_t−l)."""
+    """Add each sample to its `assigned` level l_t, and to every l above with weight 2^(l_t−l).
 
-    def count(tally: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
-        return put(tally, row[0], count_up(take(tally, row[0]), row[1])), None
+    That is Σ^l += w·xxᵀ with ẑ_l refitted, where w is the product of the schedule's discounts from
+    l_t to l−1. A level is at most one above the active ones, as `assign_level` gives it.
 
-    visits = jnp.broadcast_to(samples.visits, assigned.shape)
-    levels = levels._replace(samples=lax.scan(count, levels.samples, (assigned, visits))[0])
+    >>> import ucljax
+    >>> schedule = ucljax.Schedule(1.0, 4.0, radius=lambda l, log_det: l, discount=lambda l: 0.5)
+    >>> levels = ucljax.prior_levels(schedule, size=2, features=1)
+    >>> levels = ucljax.inherit(levels, schedule, ucljax.Sample([[4]], [0], [1]), jnp.array([1]))
+    >>> print(ucljax.covariances(levels).ravel().round(3))
+    [17.  9.]
+    """
+    check_shapes("a batch of samples", assigned=(assigned, [None]))
+    samples, assigned = fitted(samples, levels, len(assigned)), jnp.asarray(assigned, jnp.int32)
+    schedule = schedule.in_dtype(levels.radius.dtype)
+
+    def count(tally: Array, row: tuple[Array, Array]) -> Array:
+        return put(tally, row[0], count_up(take(tally, row[0]), row[1]))
+
+    levels = levels._replace(samples=fold(count, levels.samples, (assigned, samples.visits)))
     first = jnp.where(assigned > 0, jnp.minimum(assigned, levels.size) - 1, levels.size)
     backlogs = Backlog(samples, first, (assigned > levels.active) & (levels.active < levels.size))
     if levels.backlog is not None and len(assigned) == 1:
         return levels._replace(backlog=jax.tree.map(lambda rows: rows[0], backlogs))
-
-    def climb(levels: Levels, backlog: Backlog) -> tuple[Levels, None]:
-        return repeat(_climbing, partial(_pass_on, schedule), levels, backlog)[0], None
-
     if levels.size == 1:
-        return lax.scan(lambda *row: (_pass_on(schedule, *row)[0], None), levels, backlogs)[0]
-    levels, wanted = lax.scan(climb, levels, backlogs)[0], backlogs.activates.any()
+        return fold(lambda *row: _pass_on(schedule, *row)[0], levels, backlogs)
+    number = jnp.ones_like(schedule.ridge)
+    rules = opened(schedule.radius, number, number), opened(schedule.discount, number)
+    return _climb(levels, Schedule(*schedule[:2], *rules), backlogs)
+
+
+def _all_at_once(_: Levels, levels: Levels, schedule: Schedule, backlogs: Backlog) -> Levels:
+    levels = fold(lambda now, row: _pass_on(schedule, now, row, now.size)[0], levels, backlogs)
+    return _activate(schedule, levels, backlogs.activates.any())[0]
+
+
+@local
+@differentiated_as(_all_at_once)
+def _climb(levels: Levels, schedule: Schedule, backlogs: Backlog) -> Levels:
+    levels = fold(
+        lambda *row: repeat(_climbing, partial(_pass_on, schedule), *row)[0], levels, backlogs
+    )
+    wanted = backlogs.activates.any()
     return repeat(lambda _, wanted: wanted, partial(_activate, schedule), levels, wanted)[0]
 
 
@@ -56,9 +84,11 @@ def _climbing(levels: Levels, backlog: Backlog) -> Bool[Array, ""]:
     return backlog.due_at < levels.size
 
 
-def _pass_on(schedule: Schedule, levels: Levels, backlog: Backlog) -> tuple[Levels, Backlog]:
+def _pass_on(
+    schedule: Schedule, levels: Levels, backlog: Backlog, width: int = 0
+) -> tuple[Levels, Backlog]:
     """Add a sample to the next window of levels."""
-    sample, width = backlog.sample, min(_WINDOW if in_lockstep() else 1, levels.size)
+    sample, width = backlog.sample, width or min(_WINDOW if in_lockstep() else 1, levels.size)
     start = jnp.minimum(backlog.due_at, levels.size - width)
     indices = start + jnp.arange(width, dtype=start.dtype)
     level, reached = (indices + 1).astype(levels.radius.dtype), indices >= backlog.due_at
@@ -71,7 +101,7 @@ def _pass_on(schedule: Schedule, levels: Levels, backlog: Backlog) -> tuple[Leve
         radius = jnp.where(due, schedule.radius(level, log_det + growth), after.radius)
         return *after[:2], radius, log_det + growth
 
-    def corner(part: Array) -> tuple[Array, ...]:
+    def corner(part: Array) -> tuple[ArrayLike, ...]:
         return (start, *[0 * start] * (part.ndim - 2), sample.block)[: part.ndim]
 
     def window(part: Array) -> Array:
@@ -92,8 +122,8 @@ def _pass_on(schedule: Schedule, levels: Levels, backlog: Backlog) -> tuple[Leve
 def _activate(schedule: Schedule, levels: Levels, wanted: Array) -> tuple[Levels, Array]:
     """If `wanted`, activate the next level, and derive the one after it from that."""
     top, dtype = levels.active, levels.radius.dtype
-    share = jnp.asarray(schedule.discount((top + 1).astype(dtype)), dtype)
-    above, growth = levels.ellipsoid(top).thinned(share, schedule.ridge)
+    share = schedule.discount((top + 1).astype(dtype))
+    above, growth = levels.ellipsoid(top).thinned(jnp.where(share > 0, share, 1), schedule.ridge)
     log_det = take(levels.log_det, top) + growth
     derived = (*above[:2], schedule.radius((top + 2).astype(dtype), log_det), log_det)
     changes = wanted & (top + 1 < levels.size) & (share > 0)
@@ -120,7 +150,7 @@ def rejoined(lowest: Levels, whole: Levels) -> Levels:
 
 def catch_up(levels: Levels, schedule: Schedule, rare: bool) -> tuple[Levels, Bool[Array, ""]]:
     """A fixed amount of the backlog: a window, or the `rare` activation. Also if any is left."""
-    backlog = levels.backlog
+    backlog, schedule = levels.backlog, schedule.in_dtype(levels.radius.dtype)
     if rare:
         wanted = backlog.activates & ~_climbing(levels, backlog)
         levels, _ = _activate(schedule, levels, wanted)

@@ -3,6 +3,7 @@
 Index i is level l = i + 1.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer
 
 from ucljax.confidence.ellipsoid import Ellipsoid
-from ucljax.core.arrays import contract, smaller, take
+from ucljax.core.arrays import contract, larger, smaller, take
+from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
-from ucljax.core.precision import counter
+from ucljax.core.precision import checked, counter, is_traced, positive
+from ucljax.core.sharding import local
 
 _SMALL_STACK = 10_000  # entries: reading the inactive levels too costs less than waiting for each
 
@@ -28,6 +32,17 @@ class Schedule(NamedTuple):
     radius: Callable[[Array, Array], Array]  # (l, log det(Σ^l/λ)) → β_l
     discount: Callable[[Array], Array]  # l → the share of level l's weight that l+1 inherits
 
+    def in_dtype(self, dtype: DTypeLike) -> "Schedule":
+        """The schedule with arrays of one dtype, where a caller may give Python numbers."""
+        cast: Callable[..., Array] = functools.partial(jnp.asarray, dtype=dtype)
+        check_shapes("a schedule", ridge=(self.ridge, ()), threshold=(self.threshold, ()))
+        return Schedule(
+            cast(self.ridge),
+            cast(self.threshold),
+            lambda level, log_det: cast(self.radius(level, log_det)),
+            lambda level: cast(self.discount(level)),
+        )
+
 
 class Sample(NamedTuple):
     """Observations that share a regressor: their mean target, total weight and number."""
@@ -35,7 +50,7 @@ class Sample(NamedTuple):
     regressor: Float[Array, "*M n"]
     target: Float[Array, " *M"]
     weight: Float[Array, " *M"]  # 0: it teaches nothing
-    block: Integer[Array, " *M"]
+    block: Integer[ArrayLike, " *M"] = 0  # `task.block(pair)`
     visits: Integer[ArrayLike, " *M"] = 1
 
 
@@ -68,8 +83,19 @@ def _block(whole: Ellipsoid, block: ArrayLike | None) -> Ellipsoid:
 
 
 def prior_levels(schedule: Schedule, size: int, features: int, blocks: int = 1) -> Levels:
-    """A stack of `size` levels that has seen nothing, with one level active."""
-    dtype = schedule.ridge.dtype
+    """A stack of `size` levels that has seen nothing: Σ = λI and ẑ = 0, with one level active.
+
+    `features` is the length of a regressor, and `blocks` is `len(task.blocks)`.
+
+    >>> import ucljax
+    >>> schedule = ucljax.Schedule(1.0, 4.0, radius=lambda l, log_det: l, discount=lambda l: 0.5)
+    >>> print(ucljax.prior_levels(schedule, size=3, features=2).radius)
+    [1. 2. 3.]
+    """
+    for name, count in {"size": size, "features": features, "blocks": blocks}.items():
+        checked(name, count, lambda n: n >= 1, "at least 1")
+    dtype = jnp.result_type(schedule.ridge, 1.0)
+    schedule = schedule._replace(ridge=positive("ridge", schedule.ridge)).in_dtype(dtype)
     factor = jnp.eye(features, dtype=dtype)[:, :, None] / jnp.sqrt(schedule.ridge)
     log_det = jnp.zeros(size, dtype)
     return Levels(
@@ -97,16 +123,8 @@ def least_over(
     first = jnp.asarray(first, jnp.int32)
     if levels.size == 1:
         return smaller(ceiling, measure(first, levels.ellipsoid(0, block)))
-    stack = Ellipsoid(*levels[:3])
-    if in_lockstep() and (stack := _block(stack, block)).factor.size <= _SMALL_STACK:
-
-        def masked(index: Array, ellipsoid: Ellipsoid) -> Array:
-            counts = (first <= index) & (index < levels.active)
-            return jnp.where(counts, measure(index, ellipsoid), ceiling)
-
-        indices = jnp.arange(levels.size, dtype=jnp.int32)
-        measures = jax.vmap(masked)(indices, stack)
-        return smaller(ceiling, measures.min(axis=0))
+    if in_lockstep() and _block(Ellipsoid(*levels[:3]), block).factor.size <= _SMALL_STACK:
+        return least_at_once(levels, measure, ceiling, first, block)
 
     def going(search: tuple[Array, Array]) -> Array:
         return (search[0] < levels.active) & (enough is None or ~enough(search[1]))
@@ -118,11 +136,51 @@ def least_over(
     return lax.while_loop(going, step, (first, ceiling))[1]
 
 
+def least_at_once(
+    levels: Levels,
+    measure: Callable[[Array, Ellipsoid], Array],
+    ceiling: Array,
+    first: ArrayLike = 0,
+    block: ArrayLike | None = None,
+) -> Array:
+    """`least_over` without a loop: it measures every level, and drops the inactive ones."""
+
+    def masked(index: Array, ellipsoid: Ellipsoid) -> Array:
+        counts = (first <= index) & (index < levels.active)
+        return jnp.where(counts, measure(index, ellipsoid), ceiling)
+
+    indices = jnp.arange(levels.size, dtype=jnp.int32)
+    measures = jax.vmap(masked)(indices, _block(Ellipsoid(*levels[:3]), block))
+    return smaller(ceiling, measures.min(axis=0))
+
+
+def fitted(sample: Sample, levels: Levels, *rows: int) -> Sample:
+    """One sample, or so many `rows` of them, in the shapes and dtypes of a stack."""
+    _, features, blocks = levels.estimate.shape
+    x, target, weight = (jnp.asarray(part, levels.radius.dtype) for part in sample[:3])
+    check_shapes("the levels", regressor=(x, (*rows, features)))
+    check_shapes("the regressors", target=(target, rows), weight=(weight, rows))
+    if not is_traced(sample.block):
+        rule = f"below {blocks}, the `blocks` given to prior_levels"
+        checked("block", sample.block, lambda b: (b >= 0) & (b < blocks), rule)
+    block = jnp.broadcast_to(jnp.asarray(sample.block, jnp.int32), rows)
+    target = jnp.where((weight == 0) | ((block >= 0) & (block < blocks)), target, jnp.nan)
+    return Sample(x, target, weight, block, jnp.broadcast_to(jnp.asarray(sample.visits, int), rows))
+
+
 def assign_level(levels: Levels, schedule: Schedule, sample: Sample) -> Integer[Array, ""]:
     """l_t: the least active level l at which x has a width of at least 2^(−l)·√d·H.
 
-    It is the next level if there is none, and 0 for a sample that teaches nothing.
+    It is the next level if there is none, and 0 for a sample that teaches nothing. The width is
+    ‖x‖ in the (Σ^l)⁻¹ norm, and √d·H is the schedule's `threshold`.
+
+    >>> import ucljax
+    >>> schedule = ucljax.Schedule(1.0, 4.0, radius=lambda l, log_det: l, discount=lambda l: 0.5)
+    >>> levels = ucljax.prior_levels(schedule, size=3, features=1)
+    >>> [int(ucljax.assign_level(levels, schedule, ucljax.Sample([x], 0, 1))) for x in (3, 1)]
+    [1, 2]
     """
+    sample, schedule = fitted(sample, levels), schedule.in_dtype(levels.radius.dtype)
     x, beyond = sample.regressor, levels.active + 1
     if levels.size == 1:
         return jnp.asarray(sample.weight != 0, jnp.int32)
@@ -133,7 +191,7 @@ def assign_level(levels: Levels, schedule: Schedule, sample: Sample) -> Integer[
         return jnp.where(narrow, beyond, index + 1)
 
     # No level is wider than the prior, which rules out the lowest ones for free.
-    ratio = 0.99 * schedule.threshold**2 * schedule.ridge / contract(x, x)
+    ratio = 0.99 * schedule.threshold**2 * schedule.ridge / larger(contract(x, x), 1e-30)
     too_low = (31 - lax.clz(smaller(ratio, 2**30).astype(jnp.int32) | 1)) >> 1  # ⌊log₄⌋
     first = jnp.where(sample.weight != 0, too_low, levels.size)
     level = least_over(levels, level_if_wide, beyond, first, sample.block, lambda at: at < beyond)
@@ -141,11 +199,26 @@ def assign_level(levels: Levels, schedule: Schedule, sample: Sample) -> Integer[
 
 
 def covariances(levels: Levels) -> Float[Array, "L B n n"]:
-    """Σ of every level and block, for inspection. Levels past the next one hold the prior."""
+    """Σ of every level and block, for inspection. Levels past the next one hold the prior.
+
+    Σ^l = λI + Σ_t w_t·x_t·x_tᵀ, where w_t is the weight that level l gave sample t.
+
+    >>> import ucljax
+    >>> schedule = ucljax.Schedule(4.0, 1.0, radius=lambda l, log_det: l, discount=lambda l: 0.5)
+    >>> print(ucljax.covariances(ucljax.prior_levels(schedule, size=3, features=2))[0, 0])
+    [[4. 0.]
+     [0. 4.]]
+    """
     root = jnp.linalg.inv(jnp.moveaxis(levels.factor, -1, 1))
     return jnp.einsum("lbki,lbkj->lbij", root, root, precision=lax.Precision.HIGHEST)
 
 
+def sharpest(levels: Levels) -> Float[Array, "n B"]:
+    """ẑ of the level that has learnt most, by log det Σ."""
+    return take(levels.estimate, jnp.argmax(levels.log_det))
+
+
+@local
 def contains(levels: Levels, z: Float[Array, "n B"]) -> Bool[Array, ""]:
     """Whether z lies in every active set."""
     # The prior's boundary can pass through z exactly, so allow for rounding.

@@ -14,6 +14,8 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
+from ucljax.core.sharding import by_device, local
+
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 NATIVE, LOCKSTEP = "native", "lockstep"
@@ -28,7 +30,7 @@ _FUSIBLE_NAMES = """
     min mul ne neg not optimization_barrier or pad pow reduce_and reduce_max reduce_min
     reduce_or reduce_sum rem reshape round rsqrt scan select_n shift_left shift_right_arithmetic
     shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub
-    threefry2x32 transpose unstack while xla_metadata_value xor
+    threefry2x32 transpose unstack while xla_metadata_value xor custom_jvp_call
 """
 _FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
 _SMALL_PRODUCT = 1024  # entries of an operand
@@ -47,10 +49,10 @@ def unfusible(jaxpr: Jaxpr) -> set[str]:
     return own.union(*map(unfusible, subjaxprs(jaxpr)))
 
 
-def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
+def fused(function: Callable[..., Any], used: int = 0) -> Callable[..., Any]:
     """Ask XLA for one native function, which it makes unasked only of small loops."""
-    # The emitter aborts on an argument that goes unused, so all of them are handed back.
-    call = jax.jit(lambda *args: lax.optimization_barrier((function(*args), args)))
+    # The emitter aborts on an unused argument, so all but the first `used` are handed back.
+    call = jax.jit(lambda *args: lax.optimization_barrier((function(*args), args[used:])))
 
     def tagged(*args: Any) -> Any:
         fusible = not unfusible(call.trace(*args).jaxpr.jaxpr)
@@ -66,7 +68,12 @@ def in_lockstep() -> bool:
     return form.value == LOCKSTEP
 
 
-def seed_kernel(function: Kernel) -> Kernel:
+def in_sequence(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The native form of a one-seed function, whose `vmap` takes one seed after another."""
+    return jax.custom_batching.sequential_vmap(fused(function))
+
+
+def seed_kernel(function: Kernel, native: Callable[..., Any] = in_sequence) -> Kernel:
     """Jit a one-seed function of pytrees, in the form for the device that it is compiled for.
 
     Its keyword arguments are static.
@@ -76,15 +83,17 @@ def seed_kernel(function: Kernel) -> Kernel:
     def compiled(chosen: str | None, **static: Any) -> Callable[..., Any]:
         if chosen is None:
             cpu, other = compiled(NATIVE, **static), compiled(LOCKSTEP, **static)
-            return jax.jit(functools.partial(lax.platform_dependent, cpu=cpu, default=other))
+            either = by_device(lambda *args: lax.platform_dependent(*args, cpu=cpu, default=other))
+            call = jax.custom_jvp(either)
+            call.defjvp(functools.partial(jax.jvp, other))  # a `custom_vmap` has no reverse mode
+            return jax.jit(local(call))
 
         @functools.wraps(function)
         def bound(*args: Any) -> Any:
             with form(chosen):
                 return function(*args, **static)
 
-        in_sequence = jax.custom_batching.sequential_vmap
-        return jax.jit(in_sequence(_fused(bound)) if chosen == NATIVE else bound)
+        return jax.jit(native(bound) if chosen == NATIVE else bound)
 
     @functools.wraps(function)
     def kernel(*args: Any, **static: Any) -> Any:

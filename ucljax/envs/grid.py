@@ -41,10 +41,12 @@ def _gridworld(key: PRNGKeyArray, gamma: Array, *, states: int, d: int, dtype: D
     free = (column >= 0) & (column < width) & (neighbour >= 0) & (neighbour < states)
 
     draws, spare = uniform_pairs(stream_of(key), *jnp.ogrid[:d, : 1 + states])
-    wind = (4 * draws[:, 1:].T).astype(jnp.int32)[:, None, None, :]
+    wind = (4 * draws[:, 1:].T).astype(int)[:, None, None, :]
     action, slot = jnp.arange(4)[None, :, None, None], jnp.arange(4)[None, None, :, None]
     steered = (slot == action) & (action != (wind + 2) % 4)
-    moving = jnp.where(free[:, None, :4, None], ((slot == wind).astype(dtype) + steered) / 2, 0)
+    moving = jnp.where(
+        free[:, None, :4, None], ((slot == wind).astype(dtype) + steered.astype(dtype)) / 2, 0
+    )
     kernels = jnp.concatenate([moving, 1 - moving.sum(axis=2, keepdims=True)], axis=2)
     return mixed(
         kernels,

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from ucljax.core.arrays import Count, contract, greatest, least, stored, take
+from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
 from ucljax.core.loops import when
+from ucljax.mdp.model import dense_table, rows_of
 from ucljax.mdp.task import Coordinates, Task
 
 Regressors = tuple[Float[Array, " *P"], Float[Array, "n *P"]]
@@ -29,6 +31,14 @@ class Features:
     def coordinates(self, task: Task) -> Coordinates:
         """The centred features, or the raw ones."""
         return task.centred if self.centred else task.raw
+
+    def parameter(self, task: Task, z: Float[Array, "n B"]) -> Float[Array, "..."]:
+        """θ = θ₀ + N·z in the user's coordinates: [d], or [S,A,S] where each pair has a block."""
+        coordinates = self.coordinates(task)
+        theta = coordinates.offset + contract(coordinates.basis.T[:, :, None], z[:, None])
+        if len(task.blocks) > 1:
+            return dense_table(task, rows_of(task, theta))
+        return theta[:, 0] / task.units.features
 
     def at_pair(self, task: Task, value: Float[Array, " S"], pair: Count) -> Regressors:
         """k and x of one pair."""
@@ -48,6 +58,33 @@ class Features:
         """k and x of every pair, given V at each successor."""
         base, features, *_ = self.coordinates(task)
         return stored(contract(base, reached)), stored(contract(features, reached[:, None]))
+
+
+def with_features(task: Task, features: Float[ArrayLike, "S A K d"]) -> Task:
+    """The task with other features φ, which may be traced, as when they are being learnt.
+
+    They must keep the old ones' shape, support and row sums Σ_s' φ(s'|s,a), so that the centring
+    P = φθ₀ + ⟨φN, z⟩ still holds with the same θ₀ and N. Their values are trusted.
+
+    >>> import numpy as np, ucljax
+    >>> task = ucljax.task(np.full((2, 1, 2, 1), 0.5), rewards=np.array([[0.0], [1.0]]))
+    >>> def value(logits):
+    ...     moved = ucljax.with_features(task, jax.nn.softmax(logits, axis=2))
+    ...     return ucljax.optimal_value(ucljax.model(moved, [1.0]))[0]
+    >>> print(f"{jax.grad(value)(jnp.zeros((2, 1, 2, 1)))[0, 0, 1, 0]:.2f}")
+    1.24
+    """
+    if len(task.blocks) > 1:
+        raise ValueError("the features of a tabular task are one-hot, and cannot be replaced")
+    features, shape = jnp.asarray(features, task.dtype), task.raw.features.shape[:2]
+    check_shapes("this task", features=(features, (*task.rewards.shape, *shape)))
+    raw = features.transpose(2, 3, 1, 0).reshape(*shape, -1) / task.units.features[None, :, None]
+    by_feature, centred = jnp.swapaxes(raw, 0, 1), task.centred
+    centred = centred._replace(
+        base=contract(by_feature, centred.offset[:, None]),
+        features=contract(by_feature[:, :, None], centred.basis[:, None, :, None]),
+    )
+    return task._replace(raw=task.raw._replace(features=raw), centred=centred)
 
 
 def _reached(task: Task, value: Float[Array, " S"], pair: Count) -> Float[Array, " K"]:

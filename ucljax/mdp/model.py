@@ -26,8 +26,7 @@ class MDP(NamedTuple):
         check_shapes("this task", theta=(self.theta, shape), start=(self.start, [self.task.states]))
         if self.truth is not None:
             return self.truth
-        features = jnp.swapaxes(self.task.raw.features, 0, 1)
-        kernel = jnp.maximum(contract(features, self.theta[:, None]), 0)
+        kernel = jnp.maximum(rows_of(self.task, self.theta), 0)
         # Padded actions have no mass, and a user's rows may miss 1 by rounding.
         sums = kernel.sum(axis=0, keepdims=True)
         return kernel / jnp.where(sums == 0, 1, sums)
@@ -35,15 +34,23 @@ class MDP(NamedTuple):
     @property
     def transitions(self) -> Float[Array, "S A S"]:
         """P as a dense table."""
-        task, kernel = self.task, self.kernel
-        if task.successors is not None:
-            pairs = jnp.arange(kernel.shape[1])[None]
-            table = jnp.zeros((task.states + 1, kernel.shape[1]), task.dtype)
-            table = table.at[task.successors, pairs].add(kernel)
-            kernel = table[:-1]
-            if task.restart is not None:
-                kernel += task.restart[:, None] * table[-1:]
-        return kernel.reshape(task.states, -1, task.states).T
+        return dense_table(self.task, self.kernel)
+
+
+def rows_of(task: Task, theta: Float[Array, "d B"]) -> Float[Array, "K P"]:
+    """⟨φ, θ⟩ for each successor of each pair."""
+    return contract(jnp.swapaxes(task.raw.features, 0, 1), theta[:, None])
+
+
+def dense_table(task: Task, rows: Float[Array, "K P"]) -> Float[Array, "S A S"]:
+    """Rows by successor and pair, as a table by state, action and next state."""
+    if task.successors is not None:
+        table = jnp.zeros((task.states + 1, rows.shape[1]), task.dtype)
+        table = table.at[task.successors, jnp.arange(rows.shape[1])[None]].add(rows)
+        rows = table[:-1]
+        if task.restart is not None:
+            rows += task.restart[:, None] * table[-1:]
+    return rows.reshape(task.states, -1, task.states).T
 
 
 def model(task: Task, theta: Float[ArrayLike, " d"], start: ArrayLike = 0) -> MDP:

@@ -10,7 +10,9 @@ from jaxtyping import Array, Float, Integer, Shaped
 
 from ucljax.core.arrays import contract, put, stored, take
 from ucljax.core.forms import in_lockstep
+from ucljax.core.gradients import differentiated_as, fixed_point
 from ucljax.core.precision import precision_of
+from ucljax.core.sharding import local
 from ucljax.mdp.model import MDP
 
 # Up to these many states, values come from elimination and from LAPACK; beyond, from iteration.
@@ -109,6 +111,7 @@ def _dynamics(mdp: MDP) -> Dynamics:
 
 
 @jax.jit
+@local
 def solve(mdp: MDP) -> Solution:
     """V*, the action gaps and the model's smallest gap, in the agent's units."""
     task, dynamics = mdp.task, _dynamics(mdp)
@@ -166,6 +169,27 @@ def _smallest_gap(
     return jnp.where(untried.min() < smallest, jnp.nan, smallest)
 
 
+def _by_bellman(value: Float[Array, " S"], mdp: MDP) -> Float[Array, " S"]:
+    task, kernel = mdp.task, mdp.kernel
+
+    def backup(value: Array) -> Array:
+        ahead = task.by_action(contract(kernel, task.at_successors(value))).T
+        return jnp.where(task.allowed, task.rewards + task.gamma * ahead, -jnp.inf).max(axis=1)
+
+    return fixed_point(backup, value)
+
+
+@jax.jit
 def optimal_value(mdp: MDP) -> Float[Array, " S"]:
-    """V*, the optimal discounted value of each state, in the user's reward units."""
-    return mdp.task.in_user_units(solve(mdp).value)
+    """V*, which solves V(s) = max_a [r(s,a) + γ·P·V(s,a)], in the user's reward units.
+
+    Its derivatives are those of that equation's solution.
+
+    >>> import ucljax
+    >>> def value(gamma):
+    ...     return ucljax.optimal_value(ucljax.envs.hard(jax.random.key(0), 2, 0.05, gamma))[0]
+    >>> print(f"{value(0.9):.2f} {jax.grad(value)(0.9):.1f}")
+    4.15 51.1
+    """
+    value = differentiated_as(_by_bellman)(lambda mdp: solve(mdp).value)(mdp)
+    return mdp.task.in_user_units(value)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from ucljax.confidence.levels import Levels, least_over
+from ucljax.confidence.levels import Levels, least_at_once, least_over
 from ucljax.core.arrays import contract, larger, smaller, stored
 from ucljax.core.forms import in_lockstep
 from ucljax.core.loops import when
@@ -40,6 +40,13 @@ class ClosedForm(NamedTuple):
 
     def after_update(self, index: ArrayLike) -> Bound:
         return self
+
+
+class AtOnce(ClosedForm):
+    """`ClosedForm` without a loop over the levels, so that it can be differentiated."""
+
+    def least(self, task: Task, levels: Levels, x: Array, ceiling: Pairs) -> tuple[Pairs, Bound]:
+        return least_at_once(levels, lambda _, ellipsoid: ellipsoid.maximum(x), ceiling), self
 
 
 class Screened(NamedTuple):

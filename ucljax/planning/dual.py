@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer
 
-from ucljax.confidence.ellipsoid import ellipsoid_max
+from ucljax.confidence.ellipsoid import check_set, ellipsoid_max
 from ucljax.confidence.levels import Levels
 from ucljax.core.arrays import contract, count_up, larger, put, smaller, stored, take, total
+from ucljax.core.checks import check_shapes
 from ucljax.core.loops import seldom
 from ucljax.core.precision import precision_of
 from ucljax.mdp.features import Features
@@ -144,8 +145,19 @@ def valid_max(
 ) -> Answer:
     """`ellipsoid_max` over the valid kernels alone; where there is none, `ellipsoid_max` itself.
 
-    The bound is never below the true maximum, and never above the closed form.
+    The bound is never below the true maximum, and never above the closed form. It is
+    max ⟨x,z⟩ over ‖z − ẑ‖_Σ ≤ β and P_z ≥ 0, for each pair's column of x.
+
+    >>> import ucljax
+    >>> task = ucljax.envs.hard(jax.random.key(0), d=2).task  # valid while |z| ≤ 0.1
+    >>> ball = jnp.zeros((1, 1)), jnp.ones((1, 1, 1)), 1.0
+    >>> answer = ucljax.valid_max(ucljax.ExactPlanner(), task, jnp.ones((1, 4)), *ball)
+    >>> print(answer.bound.round(3))
+    [0.1 0.1 0.1 0.1]
     """
+    check_set(x, estimate, factor, radius)
+    shape = Features(centred).coordinates(task).features.shape[1], len(task.blocks)
+    check_shapes("the task", estimate=(estimate, shape), x=(x, (None, {1, task.rewards.size})))
     x, features = jnp.broadcast_to(x, (len(x), task.rewards.size)), Features(centred)
     whole = Section(estimate, factor, jnp.asarray(radius, x.dtype)[None] ** 2)
     ellipsoid = planner.constrain(task, features, whole)
@@ -181,29 +193,29 @@ class Tightened:
 
     def least(self, task: Task, levels: Levels, x: Array, ceiling: Pairs) -> tuple[Pairs, Bound]:
         planner, centred = self.planner, self.features.centred
-        Search = tuple[Pairs, Array, Array | None, Array]
+        Search = tuple[Pairs, Array, Array, Array | None, Array]
 
         def solve(index: Array, search: Search) -> Search:
-            best, points, warm, empty_sets = search
+            best, points, known, warm, empty_sets = search
             start = None if warm is None else take(warm, index)
             answer = valid_max(planner, task, x, *levels.ellipsoid(index), start, centred)
             if warm is not None and answer.multipliers is not None:
                 warm = put(warm, index, answer.multipliers)
-            unusable = answer.empty[None] | planner.couples_blocks(task)
-            found = jnp.where(unusable, jnp.nan, answer.point)
-            points = jnp.where((answer.bound < best)[None], found, points)
+            better = answer.bound < best
+            points = jnp.where(better[None], answer.point, points)
+            known = jnp.where(better, ~answer.empty & (not planner.couples_blocks(task)), known)
             empty_sets = count_up(empty_sets, answer.empty.any())
-            return smaller(answer.bound, best), points, warm, empty_sets
+            return smaller(answer.bound, best), points, known, warm, empty_sets
 
         # A level that holds the best maximisers so far cannot do better, so it is not solved.
         def visit(step: Array, search: Search) -> Search:
             index = levels.active - 1 - step
             ellipsoid = levels.ellipsoid(index)
             inside = ellipsoid.squared_distance(search[1]) <= ellipsoid.radius**2
-            return seldom(~inside.all(), functools.partial(solve, index), search)
+            return seldom(~(inside & search[2]).all(), functools.partial(solve, index), search)
 
-        nowhere = jnp.full((len(x), len(ceiling)), jnp.nan, x.dtype)
-        unsolved = (jnp.full_like(ceiling, jnp.inf), nowhere, self.multipliers, self.empty_sets)
-        tight, _, warm, empty = lax.fori_loop(jnp.int32(0), levels.active, visit, unsolved)
+        nowhere = jnp.zeros((len(x), len(ceiling)), x.dtype), jnp.zeros(len(ceiling), bool)
+        unsolved = (jnp.full_like(ceiling, jnp.inf), *nowhere, self.multipliers, self.empty_sets)
+        tight, *_, warm, empty = lax.fori_loop(jnp.int32(0), levels.active, visit, unsolved)
         bound, loose = self.loose.least(task, levels, x, ceiling)
         return smaller(tight, bound), Tightened(loose, warm, empty, planner, self.features)

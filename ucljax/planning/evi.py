@@ -1,18 +1,22 @@
 """Multi-level extended value iteration (ML-EVI), one sweep at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Integer
 
 from ucljax.confidence.levels import Levels
 from ucljax.core.arrays import larger, smaller, stored
+from ucljax.core.checks import check_shapes
 from ucljax.core.forms import seed_kernel
+from ucljax.core.gradients import differentiated_as, fixed_point
 from ucljax.core.precision import counter
-from ucljax.mdp.features import Features, Memo
+from ucljax.core.sharding import local
+from ucljax.mdp.features import Features, Memo, Regressors
 from ucljax.mdp.task import Task
 from ucljax.planning import iteration
-from ucljax.planning.bounds import Bound, ClosedForm, Screened
+from ucljax.planning.bounds import AtOnce, Bound, ClosedForm, Screened
 from ucljax.planning.dual import Planner, Tightened
 from ucljax.planning.iteration import PlanStatus, converge, finish_sweep, first_iterate
 
@@ -38,7 +42,14 @@ def first_plan(
     planner: Planner | None = None,
     levels: int | None = None,
 ) -> Plan:
-    """The planner before round one. A `planner` tightens the bounds of a stack of `levels`."""
+    """The planner before round one: V = 0, or H if not `centred`, and a tolerance on TV − V.
+
+    A `planner` tightens the bounds of a stack of so many `levels`. See `ml_evi` for its use.
+
+    >>> import jax, ucljax
+    >>> print(ucljax.first_plan(ucljax.envs.hard(jax.random.key(0)).task, tol=1e-4).value)
+    [0. 0.]
+    """
     memo, pairs = Memo.blank(Features(centred), task), task.rewards.size
     bound: Bound = ClosedForm() if levels == 1 else Screened.blank(memo.regressors[1], pairs)
     if planner:
@@ -59,14 +70,40 @@ def reopen(plan: Plan, changed: Integer[ArrayLike, ""] = 0) -> Plan:
     )
 
 
-def evi_sweep(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
-    """One optimistic backup of every pair: Q = r + γ·min(fresh, carried)."""
-    reached = task.at_successors(plan.value)
+def _fresh(
+    task: Task, levels: Levels, bound: Bound, reached: Array, regressors: Regressors
+) -> tuple[Float[Array, " P"], Bound]:
+    """min_l max over set l of P·V, clipped to the range of V, which is `reached` at successors."""
+    known, x = regressors
     low, high = task.support_min(reached), task.support_max(reached)
-    (known, x), memo = plan.memo.at_all_pairs(task, plan.value, reached)
-    ceiling = jnp.broadcast_to(high - known, plan.anchor_bound.shape)
-    unknown, bound = plan.bound.least(task, levels, x, ceiling)
-    fresh = larger(low, jnp.where(unknown >= ceiling, high, known + unknown))
+    ceiling = jnp.broadcast_to(high - known, task.rewards.size)
+    unknown, bound = bound.least(task, levels, x, ceiling)
+    return larger(low, jnp.where(unknown >= ceiling, high, known + unknown)), bound
+
+
+@local
+def evi_sweep(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
+    """One optimistic backup of every pair: Q = r + γ·min(fresh, carried).
+
+    `fresh` is min_l max over θ in set l of ⟨θ, φ_V⟩, clipped to the range of V. `carried` is
+    u + max(V − W), for an earlier W of this plan and its bound u on P·W.
+
+    >>> import jax, ucljax
+    >>> task = ucljax.envs.hard(jax.random.key(0), d=3).task
+    >>> levels = ucljax.prior_levels(ucljax.upac_uclk().schedule(task), size=4, features=2)
+    >>> plan, status = ucljax.evi_sweep(task, levels, ucljax.first_plan(task, tol=1e-4))
+    >>> print(plan.value, status.done)
+    [0. 1.] False
+    """
+    features = plan.memo.features.coordinates(task).features.shape[1]
+    check_shapes(
+        f"a task with {features} features in each of {len(task.blocks)} blocks",
+        levels=(levels.estimate, (None, features, len(task.blocks))),
+        plan=(plan.anchor, (len(task.raw.base), task.rewards.size)),
+    )
+    reached = task.at_successors(plan.value)
+    regressors, memo = plan.memo.at_all_pairs(task, plan.value, reached)
+    fresh, bound = _fresh(task, levels, plan.bound, reached, regressors)
 
     # The ellipsoid holds non-kernels, so `fresh` is not monotone in V and alone can cycle.
     carried = stored(plan.anchor_bound + task.support_max(reached - plan.anchor))
@@ -79,10 +116,40 @@ def evi_sweep(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]
 
 
 def ml_evi(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
-    """Plan to convergence over any stack of levels, starting from the V of `plan`."""
+    """Solve V = max_a [r + γ·min_l max over θ in set l of ⟨θ, φ_V⟩], from the V of `plan`.
+
+    It repeats `evi_sweep` to convergence. The derivatives of the plan's `value` and `q` are those
+    of the equation's solution.
+
+    >>> import jax, ucljax
+    >>> task = ucljax.envs.hard(jax.random.key(0), d=3).task
+    >>> levels = ucljax.prior_levels(ucljax.upac_uclk().schedule(task), size=4, features=2)
+    >>> plan, status = ucljax.ml_evi(task, levels, ucljax.first_plan(task, tol=1e-4))
+    >>> print(ucljax.optimistic_value(task, plan).round(2), status.converged)
+    [8.26 9.17] True
+    """
     return _ml_evi(task, levels, plan)
 
 
+def _at_fixed_point(result: Any, task: Task, levels: Levels, _: Plan) -> tuple[Plan, PlanStatus]:
+    plan, status = result
+    if isinstance(plan.bound, Tightened):
+        raise ValueError("only the closed-form planner can be differentiated")
+    # A carried bound rests on an earlier iterate W, which is taken to move with V.
+    lag, features = lax.stop_gradient(plan.anchor - task.at_successors(plan.value)), plan.memo[0]
+
+    def sweep(value: Array) -> Plan:
+        anchor = task.at_successors(value) + lag
+        fresh, _ = _fresh(task, levels, AtOnce(), anchor, features.at_all_pairs(task, anchor))
+        q = iteration.action_values(task, fresh - task.support_min(lag))
+        endless = plan._replace(value=value, tol=-jnp.ones_like(plan.tol), sweeps=jnp.int32(0))
+        return finish_sweep(task, endless, q, relative=features.centred)[0]
+
+    value = fixed_point(lambda value: sweep(value).value, plan.value)
+    return plan._replace(value=value, q=sweep(value).q), status
+
+
+@differentiated_as(_at_fixed_point)
 @seed_kernel
 def _ml_evi(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
     plan = plan._replace(memo=Memo.blank(plan.memo.features, task))  # the task may be another
@@ -90,6 +157,16 @@ def _ml_evi(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
 
 
 def optimistic_value(task: Task, plan: Plan) -> Float[Array, " S"]:
-    """V + H·max(TV − V) of a finished plan: at least V* whenever the sets cover θ*."""
-    value = plan.value + task.horizon * jnp.max(plan.q.max(axis=0) - plan.value)
-    return task.in_user_units(value)
+    """Ṽ = V + H·max(TV − V) of a finished plan, in the user's units.
+
+    It is at least V* whenever the sets cover θ*. With sets of radius 0 around θ*, it is V*:
+
+    >>> import jax, ucljax
+    >>> mdp = ucljax.envs.hard(jax.random.key(0), d=2)
+    >>> levels = ucljax.prior_levels(ucljax.upac_uclk(0.0).schedule(mdp.task), size=1, features=1)
+    >>> levels = levels._replace(estimate=mdp.theta[None, :1])
+    >>> plan, _ = ucljax.ml_evi(mdp.task, levels, ucljax.first_plan(mdp.task, tol=1e-5))
+    >>> print(ucljax.optimistic_value(mdp.task, plan).round(2), ucljax.optimal_value(mdp).round(2))
+    [4.15 7.23] [4.15 7.23]
+    """
+    return task.in_user_units(plan.value + iteration.missing_constant(task, plan))

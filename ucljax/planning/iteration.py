@@ -8,7 +8,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
-from ucljax.core.arrays import greatest, least, stored
+from ucljax.core.arrays import greatest, larger, least, stored
+from ucljax.core.checks import check_shapes
 from ucljax.core.loops import State, in_turns, when
 from ucljax.core.precision import USE_FLOAT64, checked, is_traced, positive, precision_of
 from ucljax.core.streams import stream_of, substream
@@ -44,23 +45,33 @@ def tolerance(
     gamma: ArrayLike, dtype: DTypeLike, accuracy: ArrayLike, tol: ArrayLike | None = None
 ) -> Float[Array, ""]:
     """`tol`, by default the one that resolves gaps of `accuracy`, if the dtype can reach it."""
+    if tol is None and is_traced(accuracy) and not is_traced(gamma):
+        tolerance(gamma, dtype, np.inf)  # the loosest default may be known to be out of reach
     xp = jnp if is_traced(gamma, accuracy, tol) else np
     slack = 1 - xp.asarray(gamma, dtype)
-    if tol is None:
-        tol = xp.minimum(1e-4, 0.1 * slack * xp.asarray(accuracy, dtype))
-    floor = 4 * np.finfo(dtype).eps / slack
+    tol = xp.minimum(1e-4, 0.1 * slack * xp.asarray(accuracy, dtype)) if tol is None else tol
+    tol = jnp.asarray(tol, dtype) if xp is jnp else tol
+    floor = 4 * float(np.finfo(dtype).eps) / slack
     rule = f"at least 4·H roundings of {np.dtype(dtype)} (raise tol or epsilon, lower gamma"
     rule += ")" if np.dtype(dtype) == np.float64 else f", or {USE_FLOAT64})"
     return checked("the planner's tolerance", tol, lambda t: t >= floor, rule)
 
 
 def first_iterate(task: Task, tol: ArrayLike, relative: bool = True) -> Iterate:
-    """Value iteration before its first sweep: from zero, or from H if values are absolute."""
-    tol = jnp.asarray(tol, task.dtype)
+    """Value iteration before its first sweep: from zero, or from H if values are absolute.
+
+    >>> import jax, ucljax
+    >>> task = ucljax.envs.hard(jax.random.key(0), d=2).task
+    >>> print(ucljax.first_iterate(task, tol=1e-4, relative=False).value.round(3))
+    [10. 10.]
+    """
+    check_shapes("one task (map a batch with jax.vmap)", rewards=(task.rewards, (None, None)))
+    tol = jnp.asarray(positive("tol", tol), task.dtype)
     # The carried bound can crawl: plans on large grids took several times what a contraction needs.
     max_sweeps = 50 * task.horizon * jnp.log(jnp.maximum(task.horizon / tol, 2)) + 8
+    first = 0 * tol + (0 if relative else task.horizon)  # a refused tolerance is NaN, and spreads
     return Iterate(
-        value=jnp.full(task.states, 0 if relative else task.horizon, task.dtype),
+        value=jnp.full(task.states, first, task.dtype),
         q=task.rewards.T,
         tol=tol,
         max_sweeps=jnp.minimum(max_sweeps, 2**30).astype(jnp.int32),
@@ -69,14 +80,33 @@ def first_iterate(task: Task, tol: ArrayLike, relative: bool = True) -> Iterate:
 
 
 def action_values(task: Task, ahead: Float[Array, " P"]) -> Float[Array, "A S"]:
-    """Q = r + γ·`ahead`, where `ahead` stands for P·V."""
+    """Q = r + γ·`ahead`, where `ahead` stands for P·V by pair.
+
+    >>> import jax, ucljax
+    >>> task = ucljax.envs.hard(jax.random.key(0), d=2).task
+    >>> print(ucljax.action_values(task, jnp.array([0.0, 0, 10, 10])))
+    [[ 0.  1.]
+     [ 9. 10.]]
+    """
+    check_shapes("the task's pairs", ahead=(ahead, [task.rewards.size]))
     return task.rewards.T + task.gamma * task.by_action(ahead)
 
 
 def finish_sweep(
     task: Task, plan: Iterating, q: Float[Array, "A S"], relative: bool = True
 ) -> tuple[Iterating, PlanStatus]:
-    """Take Q's maximum as the next V, unless it is within the tolerance of this one."""
+    """Take TV = max_a Q as the next V, unless it is within the tolerance of this one.
+
+    The distance is max |TV − V|. For `relative` values, whose least is kept at 0, it is the span.
+
+    >>> import jax, ucljax
+    >>> task = ucljax.envs.hard(jax.random.key(0), d=2).task
+    >>> plan, status = ucljax.finish_sweep(task, ucljax.first_iterate(task, 1e-4), task.rewards.T)
+    >>> print(plan.value, status.done)
+    [0. 1.] False
+    """
+    check_shapes("the task's [A, S]", q=(q, task.rewards.shape[::-1]))
+    check_shapes("the task's states", plan=(plan.value, [task.states]))
     q = jnp.where(task.allowed.T, q, -jnp.inf)
     backup = stored(greatest(q))
     change = backup - plan.value
@@ -90,9 +120,21 @@ def finish_sweep(
     return plan, PlanStatus(done, residual <= plan.tol)
 
 
+def missing_constant(task: Task, plan: Any) -> Float[Array, ""]:
+    """H·max(TV − V): what a finished plan's relative V lacks of the value that it stands for."""
+    return task.horizon * jnp.max(plan.q.max(axis=0) - plan.value)
+
+
+def absolute_q(task: Task, plan: Any) -> Float[Array, "S A"]:
+    """A finished plan's Q, in the user's units."""
+    return task.in_user_units(plan.q.T + task.gamma * missing_constant(task, plan))
+
+
 def is_finite(plan: Any, *others: ArrayLike) -> Bool[Array, ""]:
     """Whether a plan and other arrays are free of NaN and infinity."""
-    return jnp.isfinite(sum(map(jnp.sum, (plan.value, plan.tol, *others))))
+    return jnp.isfinite(
+        sum(jnp.sum(part).astype(plan.value.dtype) for part in (plan.value, plan.tol, *others))
+    )
 
 
 def converge(
@@ -108,15 +150,29 @@ def converge(
 
 
 def action_order(key: PRNGKeyArray, task: Task) -> Integer[Array, " A"]:
-    """A random priority for each action, which settles ties."""
+    """A random priority for each action, which settles ties in `greedy`.
+
+    >>> import jax, ucljax
+    >>> task = ucljax.envs.hard(jax.random.key(0), d=2).task
+    >>> sorted(ucljax.action_order(jax.random.key(1), task).tolist())
+    [0, 1]
+    """
     # One draw per action, so that padding leaves the order of the real ones alone.
     lots, _ = substream(stream_of(key), jnp.arange(task.rewards.shape[1]))
     return jnp.argsort(jnp.argsort(lots)).astype(jnp.int32)
 
 
 def greedy(q: Float[Array, "A S"], priority: Integer[Array, " A"]) -> Integer[Array, " S"]:
-    """The best action in each state. Among ties, the one of least `priority`."""
-    tied = q >= greatest(q)[None] - precision_of(q.dtype).tie
+    """The best action in each state. Among ties, the one of least `priority`.
+
+    That is argmax_a Q, or −1 where Q is NaN.
+
+    >>> import ucljax
+    >>> print(ucljax.greedy(jnp.array([[2.0, 5], [1, 5]]), priority=jnp.array([1, 0])))
+    [0 1]
+    """
+    check_shapes("one priority for each action", q=(q, (len(priority), None)))
+    tied = q >= larger(jnp.finfo(q.dtype).min, greatest(q))[None] - precision_of(q.dtype).tie
     first = stored(least(jnp.where(tied, priority[:, None], len(q))))
     actions = jnp.arange(len(q), dtype=priority.dtype)[:, None]
-    return greatest(jnp.where(priority[:, None] == first[None], actions, 0))
+    return greatest(jnp.where(priority[:, None] == first[None], actions, -1))

@@ -68,9 +68,10 @@ class RowPlanner(dual.Planner):
             # A multiplier that rests at zero has no slope that the optimiser could follow.
             slope = stored(jnp.where((at <= 0) & (slope > 0), 0, slope))
             solved = stored(solved | empty | (contract(slope, slope) <= _FLAT**2))
-            move, state = optimiser.update(
-                slope, state, at, value=value.sum(), grad=slope, value_fn=value_fn
-            )
+            with jax.numpy_dtype_promotion("standard"):  # Optax's schedules mix types
+                move, state = optimiser.update(
+                    slope, state, at, value=value.sum(), grad=slope, value_fn=value_fn
+                )
             return _Descent(larger(at + move, 0), state, best, solved, steps + 1)
 
         unsolved = jnp.zeros(multipliers.shape[1], bool)
@@ -90,6 +91,13 @@ def row_planner(optimiser: optax.GradientTransformation = _ADAM, steps: int = 10
         optimiser: minimises the sum of the pairs' duals, whose vectors have unit length.
             Its state starts afresh in every sweep, from the last sweep's best multipliers.
         steps: the most that one sweep takes. Stopping early only loosens the bound.
+
+    It minimises ⟨μ,c⟩ + ‖g + Aμ‖ over μ ≥ 0, the dual of max ⟨g,u⟩ over ‖u‖ ≤ 1 and c + Aᵀu ≥ 0.
+
+    >>> import ucljax
+    >>> agent = ucljax.upac_uclk(planner=ucljax.row_planner(optax.sgd(0.1), steps=20))
+    >>> agent.planner.steps
+    20
     """
     checked("steps", operator.index(steps), lambda n: n >= 1, "at least 1")
     return RowPlanner(optimiser, steps)

@@ -73,7 +73,7 @@ def start(
         raise ValueError("this is a batch of models: map over it with jax.vmap")
     xp = jnp if is_traced(epsilons, task.units) else np
     if epsilons is None:
-        epsilons = xp.asarray(DEFAULT_EPSILONS) * xp.asarray(task.units.span)
+        epsilons = xp.asarray(DEFAULT_EPSILONS) * xp.asarray(task.units.span, float)
     convert = jnp.array if is_traced(epsilons) else np.array
     listed = convert(epsilons, task.dtype, ndmin=1)
     if listed.ndim != 1 or not len(listed):

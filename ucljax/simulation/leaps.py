@@ -86,7 +86,7 @@ def draw_epoch(
     path = seldom(far, by_round_trips, path, crowd=1)
 
     doublings = (63 - lax.clz(length)).astype(jnp.int32)
-    too_far = steps > _STEPS_PER_DRAW * states**3 * (1 + doublings)
+    too_far = steps > _STEPS_PER_DRAW * states**3 * (1 + doublings).astype(steps.dtype)
     needed = too_far & (path.counts.sum() == 0)
     path = seldom(needed, lambda _: bisect(substream(own, 1), chain, state, doublings), path)
 

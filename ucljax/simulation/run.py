@@ -13,6 +13,7 @@ from ucljax.agents.protocol import Agent
 from ucljax.core.arrays import put, take
 from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import checked, is_traced
+from ucljax.core.sharding import local
 from ucljax.mdp.model import MDP
 from ucljax.mdp.span import distance_from_span
 from ucljax.simulation.carry import Carry, advance, check_rounds, start
@@ -54,12 +55,13 @@ class Run(NamedTuple):
 
 
 @jax.jit
+@local
 def measure(carry: Carry) -> tuple[Carry, Run]:
     """Take a checkpoint: test coverage, and read the totals."""
     setup, progress = carry
     agent, task, tally = setup.agent, setup.mdp.task, progress.tally
     leap = jnp.zeros((), task.dtype) if setup.leap is None else setup.leap
-    inside = agent.covers(progress.agent_state, task, setup.mdp.theta)
+    inside = agent.covers_model(progress.agent_state, setup.mdp)
     if inside is not None:
         progress = progress._replace(covered=progress.covered & inside)
     probes, usage = progress.probes, agent.usage(progress.agent_state)

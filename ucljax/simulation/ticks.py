@@ -112,7 +112,7 @@ def tick(setup: Setup, clock: Clock, free: ArrayLike = True) -> Clock:
         return progress._replace(
             agent_state=agent_state,
             sweeps=count_up(progress.sweeps, 1),
-            plans=progress.plans + status.done,
+            plans=progress.plans + status.done.astype(progress.plans.dtype),
             unconverged=count_up(progress.unconverged, status.done & ~status.converged),
         ), status.done
 
