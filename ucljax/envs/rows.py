@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 import warnings
 from fractions import Fraction
 from pathlib import Path
@@ -26,9 +27,13 @@ _HEADERS = {
     "reward": r"(immediate|expected)?(r|rew|reward|rewards|payoff)",
 }
 _NUMBERS = ["probability", "reward"]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # UTF-16 needs its byte-order mark
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN = 100  # lines
-_GROUPED = r"[-+]?[1-9]\d{0,2},\d{3}"  # a thousand and more, or one and a fraction
+_GROUPED = {  # thousands, by the decimal mark
+    decimal: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}\s'’]\d{{3}})+([{decimal}]\d*)?")
+    for decimal, other in (".,", ",.")
+}
 
 
 def _role(header: str) -> str | None:
@@ -37,36 +42,44 @@ def _role(header: str) -> str | None:
 
 
 def _header(text: str) -> tuple[int, str, list[str]]:
-    """The index of the line that names the columns, its separator, and its cells."""
+    """The index of the line that names the columns (−1 if none does), the separator, the names."""
     lines = itertools.islice(io.StringIO(text), _HEADER_WITHIN)
     splits = [
         (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        for index, line in enumerate(line.lstrip("# ")[:10_000] for line in lines)
+        for index, line in enumerate(line.lstrip("# ").rstrip()[:10_000] for line in lines)
         for separator in _SEPARATORS
     ]
     best = max(splits, key=lambda split: len({*map(_role, split[2])} - {None}), default=(0, "", []))
     roles = [_role(cell) for cell in best[2]]
-    for role in _HEADERS:
-        if roles.count(role) != 1:
-            fault = "no column" if role not in roles else "several columns"
-            raise ValueError(
-                f"line {best[0] + 1} names {fault} for the {role}. A table needs a header such as "
-                "state,action,next_state,probability,reward"
-            )
-    return best
+    faulty = [role for role in _HEADERS if roles.count(role) != 1]
+    if not faulty:
+        return best
+    for _, separator, cells in splits[: len(_SEPARATORS)]:
+        if len(cells) == len(_HEADERS) and 0 <= _number(cells[3].replace(",", "."), ".") <= 1:
+            inputs.note(f"there is no header, so the columns are read as {', '.join(_HEADERS)}")
+            return -1, separator, list(_HEADERS)
+    fault = "several columns" if faulty[0] in roles else "no column"
+    raise ValueError(
+        f"line {best[0] + 1} names {fault} for the {faulty[0]}. A table needs a header such as "
+        "state,action,next_state,probability,reward"
+    )
 
 
 def _cells(text: str) -> pd.DataFrame:
     """The five columns, indexed by line, without blank rows, comments and repeated headers."""
     index, separator, header = _header(text)
-    *_, heading, body = (text + "\n").split("\n", index + 1)
+    *_, heading, body = f"\n{text}\n".split("\n", index + 2)
     body = re.sub(rf'(?m)^(?:"?#.*|{re.escape(heading)})$', "", body)
+    # Where a number may hold a comma, 1.000 may be a thousand, so pandas must leave it as text.
+    commas = ('"' if separator == "," else ",") in body
+    as_text = {i: str for i, cell in enumerate(header) if commas and _role(cell) in _NUMBERS}
     with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
         cells = pd.read_csv(
             io.StringIO("\n" * (index + 1) + body),
             sep=r"\s+" if separator == " " else separator,
             names=range(len(header) + 1),
             index_col=False,
+            dtype=as_text,
             skip_blank_lines=False,
             skipinitialspace=True,
             keep_default_na=False,
@@ -90,9 +103,14 @@ def _tidy(column: pd.Series) -> pd.Series:
     return column.astype(str).str.strip().str.replace("−", "-")
 
 
-def _number(text: str) -> float:
+def _number(text: str, decimal: str) -> float:
+    """A decimal, fraction or percentage; NaN if it is none under this decimal mark."""
+    if _GROUPED[decimal].fullmatch(text):
+        text = re.sub(rf"[^-\d{decimal}]", "", text)
+    if "," in text if decimal == "." else "." in text:
+        return np.nan
     try:
-        if "/" in text:
+        if "/" in (text := text.replace(",", ".")):
             return float(Fraction(text))
         return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except (ValueError, ArithmeticError):
@@ -100,27 +118,24 @@ def _number(text: str) -> float:
 
 
 def _numbers(cells: pd.DataFrame) -> pd.DataFrame:
-    """Probabilities and rewards, which may have decimal commas, or be fractions or percentages."""
+    """Probabilities and rewards, under the one decimal mark that fits all of them."""
     texts = {role: _tidy(cells[role]) for role in _NUMBERS if cells[role].dtype.kind not in "if"}
-    commas = [text[text.str.contains(",")] for text in texts.values()]
-    if not any((~text.str.fullmatch(_GROUPED)).any() for text in commas):
-        for line, cell in itertools.chain.from_iterable(text.items() for text in commas):
-            raise ValueError(
-                f"line {line}: {cell} may have a decimal or a thousands comma; omit it"
-            )
-    elif points := [role for role in _NUMBERS if role not in texts and (cells[role] % 1).any()]:
-        raise ValueError(f"the {points[0]} column has decimal points, and the other has commas")
-    for role, text in texts.items():
-        if any(map(len, commas)):  # so a point would group thousands
-            text = text.mask(text.str.contains(".", regex=False), "?").str.replace(",", ".")
-        numbers = text.map(_number)
-        for line in numbers.index[numbers.isna()][:1]:
-            raise ValueError(
-                f"line {line}: the {role} {cells[role][line]!r:.40} is not a plain number, "
-                "or its decimal mark differs from that of other lines"
-            )
-        cells = cells.assign(**{role: numbers})
-    return cells
+
+    def reading(decimal: str) -> pd.DataFrame:
+        parsed = {role: text.apply(_number, args=(decimal,)) for role, text in texts.items()}
+        return cells[_NUMBERS].assign(**parsed)
+
+    def refuse_first(faulty: pd.DataFrame, fault: str) -> None:
+        for row, column in np.argwhere(faulty.to_numpy())[:1]:
+            line, role = faulty.index[row], faulty.columns[column]
+            raise ValueError(f"line {line}: the {role} {str(cells[role][line])!r:.40} {fault}")
+
+    commas = any(text.str.contains(",").any() for text in texts.values())
+    best, *others = sorted(map(reading, ".,"[: 1 + commas]), key=lambda r: r.isna().sum().sum())
+    refuse_first(best.isna(), "is no number, or its decimal mark differs from that of the others")
+    if others and others[0].notna().all(axis=None):
+        refuse_first(best != others[0], "may have a decimal or a thousands mark; omit it")
+    return cells.assign(**best)
 
 
 def _numbered(ids: pd.Series) -> tuple[np.ndarray, list]:
@@ -130,16 +145,21 @@ def _numbered(ids: pd.Series) -> tuple[np.ndarray, list]:
         numbers = pd.to_numeric(ids, errors="coerce")
         ids = ids if numbers.isna().any() else numbers
     codes, found = pd.factorize(ids, sort=ids.dtype.kind in "if")
+    if found.dtype.kind not in "if" and (alike := found.str.lower().duplicated(keep=False)).any():
+        inputs.note(f"names that differ only in case are kept apart: {', '.join(found[alike][:6])}")
     return codes, [int(i) if isinstance(i, float) and i.is_integer() else i for i in found.tolist()]
 
 
 def read_rows(path: Path) -> Table:
     """The table in a CSV or TSV file. Runs start in its least state, or its first named one."""
-    decoded = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if decoded is None:
+    fitting = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1)
+    if not fitting:
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    # Rows are no prose, by which the library would rank the encodings.
+    decoded = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding))
+    text = unicodedata.normalize("NFC", io.StringIO(str(decoded), newline=None).read())
     try:
-        cells = _numbers(_cells(io.StringIO(str(decoded), newline=None).read()))
+        cells = _numbers(_cells(text))
     except (pd.errors.ParserWarning, csv.Error) as error:
         raise ValueError(str(error)) from None
     codes, states = _numbered(pd.concat([cells["state"], cells["next state"]]))
