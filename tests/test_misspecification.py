@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
-from tests.helpers import features_of, run_json, small
+from tests.helpers import KEY, features_of, run_json, small
 from tests.reference import optimal_value
 from ucljax.cli.main import main
 from ucljax.envs import from_features, mixture
@@ -88,3 +88,17 @@ def test_a_sweep_gives_the_distance(capsys, tmp_path):
     assert [line["config"]["misspecification"] for line in lines] == [0, 0.5]
     assert_allclose([line["mean_distance_from_span"] for line in lines], [0, distance])
     assert_allclose(ucljax.load(tmp_path)["distance_from_span"].sel(misspecification=0.5), distance)
+
+
+@pytest.mark.long
+def test_a_run_follows_moves_that_the_features_rule_out():
+    """The features know no way into state 1, where only action 0 keeps the reward of 1 coming."""
+    features = np.zeros((2, 2, 2, 2))
+    features[0, :, 0], features[1, 0, 0], features[1, 1, 1] = 1, 1, 1
+    truth = np.array([[[0, 1], [0, 1]], [[0, 1], [1, 0]]])
+    mdp = from_features(features, rewards=[0, 1], transitions=truth, layout="SAS")
+    run = ucljax.simulate(KEY, mdp, ucljax.upac_uclk(), 100, [0.01], gap="policy")
+    assert_allclose(run.distance_from_span, 1)
+    # The agent holds to action 1, and so is in state 1 in every other round.
+    values, optimal = np.array([0.9, 1]) / (1 - 0.9**2), np.array([9, 10])
+    assert_allclose(run.regret[-1], 50 * np.sum(optimal - values))

@@ -12,7 +12,7 @@ from quantecon.markov import DiscreteDP
 from scipy import sparse
 
 import ucljax
-from tests.helpers import KEY, refusal, run_json
+from tests.helpers import KEY, keys, refusal, run_json
 from ucljax.cli.main import main
 from ucljax.envs import from_features, from_file, from_tabular
 from ucljax.envs.inputs import ModelNote
@@ -152,6 +152,8 @@ FILES = {
     "split.csv": text([(*row[:3], 0.25, row[4]) for row in ROWS for _ in range(int(4 * row[3]))]),
     "title.csv": "Inventory model\n\n"
     + text([(i, *row, "") for i, row in enumerate(ROWS)], f",{HEADER}"),
+    "headless.txt": text(separator=" ").partition("\n")[2],
+    "minus.csv": text().replace(",-", ",−"),
     "penalty.csv": text([*ROWS, (3, 2, 3, 1, -1e12), (3, 1, 3, 1, "-Inf"), (0, 0, 1, 0, "-inf")]),
 }
 
@@ -159,6 +161,21 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_files(tmp_path, name):
     assert_is_the_model(from_file(saved(tmp_path / name, FILES[name])))
+
+
+@pytest.mark.parametrize(
+    "cells", ["0.5;1,000.0", "0,5;1.000", "0,5;1\xa0000,0", "50%;1'000", "1/2;1000,0"]
+)
+def test_thousands_and_decimal_marks(tmp_path, cells):
+    rows = [(0, 0, 0, cells), (0, 0, 0, "1/2", 0)]
+    mdp = from_file(saved(tmp_path / "m.csv", text(rows, separator=";")))
+    assert_allclose(ucljax.optimal_value(mdp), 5000)
+
+
+def test_names_that_differ_only_in_case_are_pointed_out(tmp_path):
+    path = saved(tmp_path / "m.csv", text([("on", "go", "On", 1, 0), ("On", "go", "on", 1, 1)]))
+    with pytest.warns(ModelNote, match="kept apart: on, On"):
+        assert from_file(path).task.states == 2
 
 
 def test_a_matlab_table_with_as_many_actions_as_states(tmp_path):
@@ -170,14 +187,14 @@ def test_a_matlab_table_with_as_many_actions_as_states(tmp_path):
 BAD_FILES = {
     "model.xlsx": ("", "a model file is .npz (NumPy), .mat (MATLAB), or .csv"),
     "empty.csv": ("", "no column for the state"),
-    "headless.csv": (text(header="0,0,0,1,0"), "needs a header"),
+    "headless.csv": (text([(*row, 0) for row in ROWS], "0,0,0,1,0,0"), "needs a header"),
     "two-states.csv": (text(header=HEADER.replace("next_", "")), "several columns for the state"),
     "header.csv": (HEADER, "no rows"),
     "hole.csv": (text([*ROWS[:2], (0, 1, "", 0.25, 1)]), "line 4 has no next state"),
     "commas.csv": (text().replace(".", ","), "line 2"),
     "word.csv": (text([(0, 0, 0, "one", 1)]), "line 2: the probability 'one'"),
-    "thousands.csv": (text([(0, 0, 0, 1, '"1,250"')]), "line 2: 1,250 may have a decimal"),
-    "marks.csv": (text([(0, 0, 0, "1,0", "1.250")], separator=";"), "decimal points"),
+    "thousands.csv": (text([(0, 0, 0, 1, '"1,250"')]), "line 2: the reward '1,250' may have"),
+    "marks.csv": (text([(0, 0, 0, "1,0", "1.25")], separator=";"), "decimal mark"),
     "negative.csv": (text([(0, 0, 0, 1.5, 1), (0, 0, 0, -0.5, 1)]), "line 3: the probability"),
     "short.csv": (text(renamed(LEVELS.__getitem__, str)[:-1]), "0.75 at state full, action 0"),
     "end.csv": (text([("start", "go", "goal", 1, 1)]), "state goal has no available action"),
@@ -213,6 +230,9 @@ def test_bad_files(capsys, tmp_path, name):
         (lambda: from_tabular(KERNEL, REWARDS, available=AVAILABLE.T), "available must have"),
         (lambda: from_tabular(KERNEL, REWARDS, support="yes"), "support must be"),
         (lambda: from_tabular(KERNEL, REWARDS + 1e6 * np.eye(4, 3), dtype="float32"), "float64"),
+        (lambda: from_tabular(KERNEL, 1e308 * np.array([1, -1, 1, 1])), "too far apart"),
+        (lambda: from_tabular(KERNEL, 1e3 + REWARDS + 1e12 * np.eye(4, 3, -3)), "too far apart"),
+        (lambda: from_tabular(by_action(KERNEL), sparse.eye(4)), "must be 3 matrices"),
     ],
 )
 def test_bad_arrays(build, cause):
@@ -245,6 +265,26 @@ def test_the_discount_decides_what_a_penalty_rules_out(capsys, tmp_path):
         from_file(path)
     found = [checked(capsys, path, "--gamma", gamma)["unavailable"] for gamma in (0.91, 0.95)]
     assert found == [[[1, 2]], []]
+
+
+def test_a_penalty_on_a_whole_state_stays_and_is_pointed_out():
+    rewards = REWARDS - 1e6 * (np.arange(4) == 3)[:, None]
+    with pytest.warns(ModelNote, match="at state 3, action 0 dwarfs the others"):
+        mdp = from_tabular(KERNEL, rewards)
+    expected = quantecon_values(FILLED, np.where(AVAILABLE, rewards, -np.inf))
+    assert_allclose(ucljax.optimal_value(mdp), expected, rtol=1e-8)
+
+
+@pytest.mark.filterwarnings("error::ucljax.envs.inputs.ModelNote")
+def test_rewards_that_are_merely_spread_pass_in_silence():
+    rng = np.random.default_rng(0)
+    for rewards in (rng.uniform(-1e3, 1e3, (2000, 1)), np.exp(-np.arange(2000.0))[:, None]):
+        assert_array_equal(scaled(rewards, 0.9, "float32").available, True)
+
+
+def test_the_classics_keep_every_action():
+    for family in (ucljax.envs.riverswim, ucljax.envs.sixarms):
+        assert family(gamma=0.1).task.available is None
 
 
 def test_masking_a_penalty_changes_no_value():
@@ -293,11 +333,13 @@ def test_stacking_masked_models_with_others():
     assert_allclose(values[1], quantecon_values(KERNEL[:, :1], REWARDS[:, :1]), atol=1e-12)
 
 
-RIVALS = {
+AGENTS = {
     "upac-uclk": ucljax.upac_uclk(0.05),
     "uncentred": ucljax.upac_uclk(0.05, centred=False),
     "row": ucljax.upac_uclk(0.05, planner="row"),
     "exact": ucljax.upac_uclk(0.05, planner="exact"),
+    "uclk": ucljax.uclk(0.05),
+    "ucrl-vtr": ucljax.ucrl_vtr(0.05),
     "uclk-plus": ucljax.uclk_plus(0.05),
     "psrl": ucljax.psrl(0.05),
     "mbie-eb": ucljax.mbie_eb(0.05),
@@ -305,16 +347,39 @@ RIVALS = {
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", RIVALS)
-def test_an_action_that_is_nowhere_available_is_as_if_absent(name):
+@pytest.mark.parametrize("name", AGENTS)
+def test_no_agent_plays_an_unavailable_action(name):
+    """Such an action is never tried, so it would stay the most promising one."""
+    mdp, agent = from_tabular(KERNEL, PAID, support="known"), AGENTS[name]
+
+    def step(carry, key):
+        state, s = carry
+        action = agent.act(state, mdp.task, s)
+        reached = jax.random.choice(key, 4, p=mdp.transitions[s, action])
+        state, info = agent.update(state, mdp.task, s, action, reached)
+        return (state, reached), (agent.policy(state, mdp.task), info.ok)
+
+    _, (policies, ok) = jax.lax.scan(step, (agent.init(KEY, mdp.task), 0), keys(200))
+    assert ok.all()
+    assert AVAILABLE[np.arange(4), policies].all()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "leap"), [("uncentred", 0), ("row", 0), ("psrl", 0), ("mbie-eb", 0.2), ("uclk", 0.2)]
+)
+def test_an_action_that_is_nowhere_available_is_as_if_absent(name, leap):
     wider = np.concatenate([KERNEL, FILLED[:, :1]], axis=1), np.append(REWARDS, [[-1e12]] * 4, 1)
-    models = [from_tabular(*t, layout="SAS", support="known") for t in (wider, (KERNEL, PAID))]
-    runs = jax.vmap(lambda m: ucljax.simulate(KEY, m, RIVALS[name], 300, gap="policy"))(
-        ucljax.stack(models)
+    one, other = (
+        ucljax.simulate(
+            KEY, from_tabular(*t, layout="SAS"), AGENTS[name], 300, None, leap, "policy"
+        )
+        for t in (wider, (KERNEL, PAID))
     )
-    assert runs.ok.all()
-    assert runs.regret[0, -1] > 0
-    assert_array_equal(*runs.mistakes)
+    assert one.ok.all()
+    assert one.regret[-1] > 0
+    assert_array_equal(one.mistakes, other.mistakes)
+    assert_array_equal(one.covered, other.covered)
 
 
 def test_running_a_table(capsys, tmp_path):

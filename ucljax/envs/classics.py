@@ -7,7 +7,8 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike
 
 from ucljax.core.precision import checked
-from ucljax.envs.tabular import Support, from_tabular
+from ucljax.envs.tables import table_of
+from ucljax.envs.tabular import Support, model_of
 from ucljax.mdp.model import MDP
 
 # One level of a longer river would take over 100 GB.
@@ -39,15 +40,8 @@ def riverswim(
     rewards[0, 0], rewards[-1, 1] = 5, 0.3 * 10_000
     start = np.isin(np.arange(states), (1, 2))
     transitions = np.stack([left, right], axis=1)
-    return from_tabular(
-        transitions,
-        rewards,
-        gamma,
-        start=start / start.sum(),
-        layout="SAS",
-        support=support,
-        dtype=dtype,
-    )
+    table = table_of(transitions, rewards, start=start / start.sum(), layout="SAS")
+    return model_of(table._replace(penalties=False), gamma, support, dtype)
 
 
 def sixarms(
@@ -63,4 +57,4 @@ def sixarms(
     transitions[1:, :, 0], transitions[arms + 1, :, arms + 1] = ~stays, stays
     rewards = np.zeros((7, 6))
     rewards[1:] = stays * np.array([50, 133, 300, 800, 1660, 6000])[:, None]
-    return from_tabular(transitions, rewards, gamma, support=support, dtype=dtype)
+    return model_of(table_of(transitions, rewards)._replace(penalties=False), gamma, support, dtype)

@@ -20,7 +20,8 @@ Rewards = Float[np.ndarray, "S A"]
 Mask = Bool[np.ndarray, "S A"]
 
 _TINY_RANGE = 1e-6  # stretched even inside [0, 1], or its gaps would pass for rounding
-_MEANT = 1e-3  # rewards that differ by this much were meant to differ
+_MEANT_DECIMALS = 3  # rewards that differ within these were meant to differ
+_DWARFED = 0.001  # of the range: the least default ε is then ten times what most rewards span
 
 
 def checked_shape(rewards: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -58,15 +59,16 @@ def masked(rewards: Rewards, available: Mask, names: Names = INDICES) -> Rewards
     return rewards
 
 
-def penalised(rewards: Rewards, gamma: ArrayLike) -> Mask:
+def penalised(rewards: Rewards, gamma: ArrayLike | None) -> Mask:
     """The actions that are optimal under no kernel: r(s,a) < max r(s,·) − γH·(r̄ − ρ).
 
     Here r̄ is the greatest reward and ρ = min_s max_a r(s,a), so that ρH ≤ V* ≤ r̄H.
     """
-    if is_traced(gamma):
+    if gamma is None or is_traced(gamma):
         return np.zeros(rewards.shape, bool)
     best, discount = rewards.max(axis=1, keepdims=True), inputs.scalar("gamma", gamma)
-    margin = discount / (1 - discount) * np.ptp(best) + 1e-9 * np.abs(best).max()
+    high, low = float(best.max()), float(best.min())
+    margin = discount / (1 - discount) * (high - low) + 1e-9 * max(abs(high), abs(low))
     return np.isfinite(rewards) & (rewards < best - margin)
 
 
@@ -86,8 +88,10 @@ class Scaled(NamedTuple):
         return task._replace(units=Units(scale, shift, span, task.units.features), available=mask)
 
 
-def scaled(rewards: Rewards, gamma: ArrayLike, dtype: DTypeLike, names: Names = INDICES) -> Scaled:
-    """Mask what a penalty rules out, and map the rest affinely into [0, 1] unless it lies there."""
+def scaled(
+    rewards: Rewards, gamma: ArrayLike | None, dtype: DTypeLike, names: Names = INDICES
+) -> Scaled:
+    """Mask what a penalty rules out at γ, if one is given, and map the rest into [0, 1]."""
     if (ruled_out := penalised(rewards, gamma)).any():
         inputs.note(
             f"{ruled_out.sum():,} of {rewards.size:,} state-action pairs pay too little to be "
@@ -97,7 +101,7 @@ def scaled(rewards: Rewards, gamma: ArrayLike, dtype: DTypeLike, names: Names = 
     available = np.isfinite(rewards) & ~ruled_out
     kept = rewards[available]
     low, high = float(kept.min()), float(kept.max())
-    _check_resolved(np.where(available, rewards, np.nan), high - low, dtype, names)
+    _check_outliers(np.where(available, rewards, np.nan), dtype, names)
     # Averaging a constant over s' leaves rounding, which is no range to stretch.
     span = high - low if high - low > 1e-14 * max(abs(low), abs(high)) else 1.0
     as_given = low >= 0 and high <= 1 + 1e-12 and span > _TINY_RANGE
@@ -106,16 +110,29 @@ def scaled(rewards: Rewards, gamma: ArrayLike, dtype: DTypeLike, names: Names = 
     return Scaled(unit, available, scale, shift, span)
 
 
-def _check_resolved(rewards: Rewards, span: float, dtype: DTypeLike, names: Names) -> None:
-    """Refuse a reward so far from the others that their differences would pass for rounding."""
+def _check_outliers(rewards: Rewards, dtype: DTypeLike, names: Names) -> None:
+    """Refuse rewards so far apart that most differences are rounding, and point out a penalty."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    lost = rewards[np.abs(rewards) < 100 * precision_of(dtype).negligible * span]
-    if span == np.inf or (len(lost) and np.ptp(lost) > _MEANT):
-        index = np.unravel_index(np.nanargmax(np.abs(rewards)), rewards.shape)
+    finite = rewards[np.isfinite(rewards)].clip(-1e300, 1e300)
+    distinct = np.unique(finite.round(_MEANT_DECIMALS))
+    if len(distinct) < 2:
+        return
+    half, span = len(distinct) // 2, np.ptp(distinct)
+    narrowest = np.min(distinct[half:] - distinct[:-half])  # of the ranges that hold most of them
+    if not 100 * precision_of(dtype).negligible * span <= narrowest <= 1e-9 * np.finfo(dtype).max:
+        far = np.unravel_index(
+            np.nanargmax(np.abs(rewards / 2 - distinct[half] / 2)), rewards.shape
+        )
         raise ValueError(
-            f"the rewards are too far apart for {dtype}: beside {rewards[index]:.8g} at "
-            f"{names.place(*index)}, the differences between the small ones are lost. "
-            f"Make it smaller, or make the actions that lead there unavailable"
-            + ", or use float64"
-            * (dtype != np.float64)
+            f"the rewards are too far apart for {dtype}: beside {rewards[far]:.8g} at "
+            f"{names.place(*far)}, the differences between the others are lost. Bring it closer, "
+            "or make the actions that lead there unavailable"
+            + ("" if dtype == np.float64 else ", or use float64")
+        )
+    if distinct[0] < 0 and distinct[-1] - distinct[min(half, len(distinct) - 2)] < _DWARFED * span:
+        far = np.unravel_index(np.nanargmin(rewards), rewards.shape)
+        inputs.note(
+            f"the reward {rewards[far]:.8g} at {names.place(*far)} dwarfs the others, but does "
+            "not rule its action out, so it stays. The default epsilons and the radius grow with "
+            "it; if it is a penalty, make the actions that lead to it unavailable"
         )

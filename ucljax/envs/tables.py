@@ -24,6 +24,7 @@ class Table(NamedTuple):
     names: Names = INDICES
     norm_bound: Any = None
     restarts: Float[np.ndarray, " P"] | None = None  # the part of each row that draws from `start`
+    penalties: bool = True  # whether a low reward may stand for an unavailable action
 
 
 def by_state(per_pair: np.ndarray, states: int) -> np.ndarray:
@@ -92,6 +93,8 @@ def _expected(rewards: Any, kernel: sparse.csr_array, layout: str) -> Rewards:
     """r(s,a) from rewards per state, per pair or per transition."""
     states = kernel.shape[1]
     shape = (states, kernel.shape[0] // states, states)
+    if sparse.issparse(rewards) and rewards.shape == (states, states) != shape[:2]:
+        rewards = [rewards]  # by transition, which fits only a model with one action
     if _is_by_action(rewards) and np.ndim(rewards[0]) == 2:
         paid = _stacked("rewards", rewards)
         if paid.shape != kernel.shape:

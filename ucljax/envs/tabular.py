@@ -44,7 +44,8 @@ def blocks_of(table: Table, gamma: ArrayLike, support: Support, dtype: DTypeLike
     """Mask the table at this γ, and size its blocks."""
     if support not in ("unknown", "known"):
         raise ValueError(f"support must be 'unknown' or 'known', got {support!r}")
-    rewards = scaled(table.rewards, checked_gamma(gamma), dtype, table.names)
+    checked_gamma(gamma)
+    rewards = scaled(table.rewards, gamma if table.penalties else None, dtype, table.names)
     played = rewards.available.T.ravel()
     rows = _with_restarts(table) if support == "known" else table.kernel
     rows = sparse.diags_array(played.astype(float), format="csr") @ rows

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import joblib
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ucljax import envs
@@ -18,10 +19,10 @@ from ucljax.agents.psrl import psrl
 from ucljax.agents.uclk import uclk, ucrl_vtr
 from ucljax.agents.uclk_plus import uclk_plus
 from ucljax.agents.upac import upac_uclk
-from ucljax.envs import gym
+from ucljax.envs import gym, inputs
 from ucljax.envs.files import read_file
 from ucljax.envs.moves import moves_of
-from ucljax.envs.rewards import penalised
+from ucljax.envs.rewards import Rewards, penalised
 from ucljax.envs.tables import Table, starting_in
 from ucljax.envs.tabular import model_of
 from ucljax.envs.tasks import checked_gamma
@@ -102,9 +103,9 @@ def _once_each(build: Callable[..., Any]) -> Callable[..., Any]:
     return remembered
 
 
-def _marked(digest: str, table: Table, gamma: float) -> str:
+def _marked(digest: str, rewards: Rewards, gamma: float) -> str:
     """Where a penalty is masked, runs stored with it as a reward are of another model."""
-    return f"masked-{digest}" if penalised(table.rewards, gamma).any() else digest
+    return f"masked-{digest}" if penalised(rewards, gamma).any() else digest
 
 
 def _file_family(path: Path) -> Source:
@@ -115,7 +116,9 @@ def _file_family(path: Path) -> Source:
         return file.model(gamma, None, dtype)
 
     if file.table is None:
-        return Source(path.name, _once_each(of_features), file.digest)
+        rewards = np.squeeze(inputs.numbers("rewards", file.arrays["rewards"]))
+        digest = _marked(file.digest, rewards, own_gamma) if rewards.ndim == 2 else file.digest
+        return Source(path.name, _once_each(of_features), digest)
     table = file.table
 
     def started(start_state: Any = None, **_: Any) -> Table:
@@ -129,7 +132,7 @@ def _file_family(path: Path) -> Source:
     ) -> MDP:
         return model_of(started(start_state), gamma, support, dtype)
 
-    digest = _marked(file.digest, table, own_gamma)
+    digest = _marked(file.digest, table.rewards, own_gamma)
     return Source(path.name, _once_each(of_table), digest, table=started)
 
 
@@ -161,7 +164,7 @@ def _gym_family(name: str) -> Source:
         ]
     )
     digest = joblib.hash((repr(env.unwrapped.P), plain.start))
-    digest = _marked(digest, gym.table_of_moves(plain, 0.9, "restart"), 0.9)
+    digest = _marked(digest, gym.table_of_moves(plain, 0.9, "restart").rewards, 0.9)
     return Source(f"gym:{name}", function, digest, table=table)
 
 
