@@ -43,15 +43,14 @@ def bounds(planner, task, value, ellipsoid, centred=True, multipliers=None):
 @pytest.mark.parametrize("name", PLANNERS)
 def test_between_the_true_maximum_and_the_closed_form(name, model, centred):
     mdp, rng, saved = MODELS[model](), np.random.default_rng(0), 0
-    for kind, (size, condition) in SETS.items():
+    for size, condition in SETS.values():
         value = rng.permutation(np.linspace(0, 1, mdp.task.states))
         ellipsoid = confidence_set(mdp, rng, size, centred, condition)
         truth = valid_maxima(mdp, value, *ellipsoid, centred, own_row=name == "row")
         ours, closed, answer = bounds(PLANNERS[name], mdp.task, value, ellipsoid, centred)
         assert not answer.empty.any()
         assert np.all((truth - CVXPY_ERROR <= ours) & (ours <= closed))
-        if name == "exact" or kind in ("medium", "small"):
-            assert_allclose(ours, truth, atol=1e-4 if name == "exact" else 1e-3, rtol=0)
+        assert_allclose(ours, truth, atol=CVXPY_ERROR, rtol=0)
         saved = max(saved, np.max(closed - ours))
     assert saved > 1
 
@@ -67,7 +66,7 @@ def test_an_empty_set_gets_the_closed_form(name, model, centred):
         truth = valid_maxima(mdp, value, *ellipsoid, centred, own_row=name == "row")
         ours, closed, answer = bounds(PLANNERS[name], mdp.task, value, ellipsoid, centred)
         assert_array_equal(answer.empty, np.isnan(truth))
-        assert_allclose(ours, np.where(answer.empty, closed, truth), atol=1e-3)
+        assert_allclose(ours, np.where(answer.empty, closed, truth), atol=CVXPY_ERROR)
         found += answer.empty.sum()
     assert found
 
@@ -82,6 +81,53 @@ def test_a_zero_regressor_and_a_zero_radius(name):
     ours, _, answer = bounds(planner, mdp.task, value, (*ellipsoid[:2], 0.0))
     assert_allclose(ours, (transitions_of(mdp) @ value).T.ravel())
     assert not answer.empty.any()
+
+
+@pytest.mark.parametrize("name", PLANNERS)
+def test_a_valid_kernel_attains_the_bound_from_any_warm_start(name):
+    # 65 pairs make two batches, with padding. Tied values make the maximiser one of many.
+    mdp, rng = ucljax.envs.mixture(KEY, states=5, actions=13, d=7), np.random.default_rng(2)
+    base, features = map(np.asarray, mdp.task.centred[:2])
+    start = PLANNERS[name].cold_start(mdp.task, 6)
+    for trial, (size, condition) in enumerate(20 * [*SETS.values(), (1e3, 1e4)]):
+        value = rng.random(5).round(trial % 3)
+        estimate, factor, _ = ellipsoid = confidence_set(mdp, rng, size, condition=condition)
+        ours, _, answer = bounds(PLANNERS[name], mdp.task, value, ellipsoid, True, start)
+        point, start = np.asarray(answer.point), answer.multipliers
+        kernels = base[:, :, None] + np.einsum("knp,nq->kpq", features, point)
+        own = np.einsum("kpp->kp", kernels)
+        assert (own if name == "row" else kernels).min() > -1e-7
+        assert (
+            np.linalg.norm(np.linalg.solve(factor[..., 0], point - estimate), axis=0).max()
+            < 1 + 1e-6
+        )
+        assert_allclose(ours, value @ own, atol=1e-7)
+
+
+def test_pivots_that_stop_early_stay_optimistic_and_go_on_from_there():
+    mdp, value, planner = small(), np.arange(4.0), ucljax.row_planner(steps=1)
+    ellipsoid = confidence_set(mdp, np.random.default_rng(0), 30.0)
+    truth = valid_maxima(mdp, value, *ellipsoid, True, own_row=True)
+    start, errors = planner.cold_start(mdp.task, 3), []
+    for _ in range(10):
+        ours, _, answer = bounds(planner, mdp.task, value, ellipsoid, True, start)
+        start = answer.multipliers
+        errors.append(ours - truth)
+    assert np.min(errors) > -CVXPY_ERROR
+    assert errors[-1].max() < CVXPY_ERROR < 0.1 < errors[0].max()
+
+
+@pytest.mark.parametrize("name", PLANNERS)
+def test_float32_is_within_a_thousandth(name):
+    mdp, rng, value = small(), np.random.default_rng(4), np.linspace(0, 1, 4)
+    for size, condition in 5 * list(SETS.values()):
+        problem = mdp.task, value, confidence_set(mdp, rng, size, condition=condition)
+        single = jax.tree.map(
+            lambda a: np.float32(a) if jnp.result_type(a).kind == "f" else a, problem
+        )
+        ours = bounds(PLANNERS[name], *single)[0]
+        assert ours.dtype == np.float32
+        assert_allclose(ours, bounds(PLANNERS[name], *problem)[0], atol=1e-3)
 
 
 @pytest.mark.parametrize("optimiser", [optax.sgd(0.1, momentum=0.5), optax.lbfgs()])
@@ -120,7 +166,7 @@ def test_an_agent_stays_optimistic_and_skips_no_level_that_matters(name):
             for i in range(levels.active)
         ]
         ahead = np.min(each, axis=0).clip(0, tight.value.max()).reshape(3, 4)
-        assert_allclose(tight.q, task.rewards.T + 0.9 * ahead, atol=1e-3)
+        assert_allclose(tight.q, task.rewards.T + 0.9 * ahead, atol=1e-7)
     assert saved > 0.01
 
 

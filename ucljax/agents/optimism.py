@@ -21,6 +21,7 @@ from ucljax.planning.dual import Planner
 from ucljax.planning.evi import Plan, first_plan, optimistic_value
 from ucljax.planning.exact import ExactPlanner
 from ucljax.planning.iteration import absolute_q, action_order, is_finite, tolerance
+from ucljax.planning.row import row_planner
 
 
 class State(NamedTuple):
@@ -137,8 +138,6 @@ class Optimist(Agent[State]):
 def planner_of(planner: str | Planner) -> Planner | None:
     """The planner that a user names; None for the closed form."""
     if planner == "row":
-        from ucljax.planning.row import row_planner  # Optax is slow to import
-
         return row_planner()
     if planner in ("closed-form", "exact"):
         return ExactPlanner() if planner == "exact" else None

@@ -39,6 +39,7 @@ class Whitened(NamedTuple):
     objective: Float[Array, "n P"]
     rows: Float[Array, "K n #P"]
     margins: Float[Array, "K #P"]
+    wanted: Bool[Array, " P"]  # the other pairs may be left with any bound
 
 
 class Answer(NamedTuple):
@@ -47,7 +48,7 @@ class Answer(NamedTuple):
     bound: Float[Array, " P"]
     point: Float[Array, "n P"]  # about where the maximum lies
     empty: Bool[Array, " P"]  # proved to hold no valid kernel
-    multipliers: Float[Array, "K P"] | None = None  # the next call's warm start
+    multipliers: Array  # the next call's warm start: μ, or the names of its positive entries
 
 
 class Planner(abc.ABC):
@@ -57,9 +58,9 @@ class Planner(abc.ABC):
         """Raise a ValueError if the task is too large for this planner."""
         return
 
-    def cold_start(self, task: Task) -> Float[Array, "K P"] | None:
-        """The multipliers to begin with, if the planner keeps any."""
-        return None
+    @abc.abstractmethod
+    def cold_start(self, task: Task, features: int) -> Array:
+        """μ = 0, in the form of this planner's warm start."""
 
     def couples_blocks(self, task: Task) -> bool:
         """Whether a pair's bound also depends on the other pairs' blocks of θ."""
@@ -70,7 +71,7 @@ class Planner(abc.ABC):
         """The part of the ellipsoid that the planner's equalities and other blocks leave."""
 
     @abc.abstractmethod
-    def solve(self, problem: Whitened, multipliers: Array | None, shared: bool) -> Answer:
+    def solve(self, problem: Whitened, start: Array, shared: bool) -> Answer:
         """Solve the whitened problems. If `shared`, all pairs' rows constrain the same u."""
 
 
@@ -140,13 +141,15 @@ def valid_max(
     estimate: Float[Array, "n B"],
     factor: Float[Array, "n n B"],
     radius: Float[Array, ""],
-    multipliers: Float[Array, "K P"] | None = None,
+    multipliers: Array | None = None,
     centred: bool = True,
+    wanted: Bool[ArrayLike, " #P"] = True,
 ) -> Answer:
     """`ellipsoid_max` over the valid kernels alone; where there is none, `ellipsoid_max` itself.
 
     The bound is never below the true maximum, and never above the closed form. It is
-    max ⟨x,z⟩ over ‖z − ẑ‖_Σ ≤ β and P_z ≥ 0, for each pair's column of x.
+    max ⟨x,z⟩ over ‖z − ẑ‖_Σ ≤ β and P_z ≥ 0, for each pair's column of x. Pairs that are not
+    `wanted` may get a looser bound.
 
     >>> import ucljax
     >>> task = ucljax.envs.hard(jax.random.key(0), d=2).task  # valid while |z| ≤ 0.1
@@ -164,8 +167,10 @@ def valid_max(
     objective, reach = contract(ellipsoid.factor, x[:, None]), jnp.sqrt(larger(ellipsoid.room, 0))
     size = stored(length(stored(objective)))
     constraints = whitened_constraints(features.coordinates(task), ellipsoid)
-    problem = Whitened(stored(objective / size[None]), *constraints)
-    start = planner.cold_start(task) if multipliers is None else multipliers
+    problem = Whitened(
+        stored(objective / size[None]), *constraints, jnp.broadcast_to(wanted, size.shape)
+    )
+    start = planner.cold_start(task, len(x)) if multipliers is None else multipliers
     answer = planner.solve(problem, start, shared=len(task.blocks) == 1)
     empty = answer.empty | (ellipsoid.room < 0)
     bound = contract(ellipsoid.centre, x) + reach * size * answer.bound
@@ -177,13 +182,22 @@ def valid_max(
     )
 
 
+class _Best(NamedTuple):
+    """The least bound of the levels visited so far."""
+
+    bound: Pairs
+    point: Float[Array, "n P"]
+    valid: Bool[Array, " P"]  # the point is a valid kernel
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tightened:
     """The `Bound` of a planner: the least `valid_max` over the levels, where that is tighter."""
 
     loose: Bound
-    multipliers: Float[Array, "L K P"] | None
+    multipliers: Array  # each level's warm start
+    leader: Integer[Array, ""]  # the level that gave most of the last sweep's bounds
     empty_sets: Integer[Array, ""]  # levels that a sweep found without a valid kernel
     planner: Planner = dataclasses.field(metadata={"static": True})
     features: Features
@@ -193,29 +207,34 @@ class Tightened:
 
     def least(self, task: Task, levels: Levels, x: Array, ceiling: Pairs) -> tuple[Pairs, Bound]:
         planner, centred = self.planner, self.features.centred
-        Search = tuple[Pairs, Array, Array, Array | None, Array]
+        Search = tuple[_Best, Array, Array, Array]
 
-        def solve(index: Array, search: Search) -> Search:
-            best, points, known, warm, empty_sets = search
-            start = None if warm is None else take(warm, index)
-            answer = valid_max(planner, task, x, *levels.ellipsoid(index), start, centred)
-            if warm is not None and answer.multipliers is not None:
-                warm = put(warm, index, answer.multipliers)
-            better = answer.bound < best
-            points = jnp.where(better[None], answer.point, points)
-            known = jnp.where(better, ~answer.empty & (not planner.couples_blocks(task)), known)
-            empty_sets = count_up(empty_sets, answer.empty.any())
-            return smaller(answer.bound, best), points, known, warm, empty_sets
+        def solve(index: Array, wanted: Array, search: Search) -> Search:
+            best, warm, leader, empty_sets = search
+            ellipsoid, start = levels.ellipsoid(index), take(warm, index)
+            answer = valid_max(planner, task, x, *ellipsoid, start, centred, wanted)
+            better = stored(wanted & (answer.bound < best.bound))
+            best = _Best(
+                jnp.where(better, answer.bound, best.bound),
+                jnp.where(better[None], answer.point, best.point),
+                jnp.where(better, ~answer.empty & (not planner.couples_blocks(task)), best.valid),
+            )
+            leader = jnp.where(2 * better.sum() > len(better), index, leader)
+            warm = put(warm, index, answer.multipliers)
+            return best, warm, leader, count_up(empty_sets, answer.empty.any())
 
-        # A level that holds the best maximisers so far cannot do better, so it is not solved.
+        # A level that holds a pair's best maximiser so far cannot do better for that pair.
         def visit(step: Array, search: Search) -> Search:
-            index = levels.active - 1 - step
-            ellipsoid = levels.ellipsoid(index)
-            inside = ellipsoid.squared_distance(search[1]) <= ellipsoid.radius**2
-            return seldom(~(inside & search[2]).all(), functools.partial(solve, index), search)
+            index = (self.leader + step) % levels.active
+            ellipsoid, best = levels.ellipsoid(index), search[0]
+            inside = ellipsoid.squared_distance(best.point) <= ellipsoid.radius**2
+            wanted = stored(~(inside & best.valid))
+            return seldom(wanted.any(), functools.partial(solve, index, wanted), search)
 
         nowhere = jnp.zeros((len(x), len(ceiling)), x.dtype), jnp.zeros(len(ceiling), bool)
-        unsolved = (jnp.full_like(ceiling, jnp.inf), *nowhere, self.multipliers, self.empty_sets)
-        tight, *_, warm, empty = lax.fori_loop(jnp.int32(0), levels.active, visit, unsolved)
+        unsolved = _Best(jnp.full_like(ceiling, jnp.inf), *nowhere)
+        first = unsolved, self.multipliers, self.leader, self.empty_sets
+        best, warm, leader, empty = lax.fori_loop(jnp.int32(0), levels.active, visit, first)
         bound, loose = self.loose.least(task, levels, x, ceiling)
-        return smaller(tight, bound), Tightened(loose, warm, empty, planner, self.features)
+        tightened = Tightened(loose, warm, leader, empty, planner, self.features)
+        return smaller(best.bound, bound), tightened

@@ -54,9 +54,8 @@ def first_plan(
     bound: Bound = ClosedForm() if levels == 1 else Screened.blank(memo.regressors[1], pairs)
     if planner:
         planner.check(task)
-        cold = planner.cold_start(task)
-        multipliers = None if cold is None else jnp.stack([cold] * (levels or 1))
-        bound = Tightened(bound, multipliers, counter(), planner, memo.features)
+        multipliers = jnp.stack([planner.cold_start(task, len(memo.regressors[1]))] * (levels or 1))
+        bound = Tightened(bound, multipliers, jnp.int32(0), counter(), planner, memo.features)
     anchor = jnp.zeros((len(task.raw.base), pairs), task.dtype)
     return Plan(*first_iterate(task, tol, centred), anchor, anchor[0] + jnp.inf, memo, bound)
 
