@@ -130,12 +130,6 @@ def test_new_numbers_compile_nothing():
     assert not compiled
 
 
-@pytest.mark.parametrize("leap", [0.0, 0.1])
-def test_the_main_loop_is_one_native_function(leap):
-    carry = ucljax.start(KEY, small(), AGENT, leap=leap)
-    assert "xla_cpu_small_call" in jax.jit(ucljax.advance).lower(carry, 10).as_text()
-
-
 def test_overflow_and_unconverged_plans_are_flagged():
     run = ucljax.simulate(KEY, small(), ucljax.upac_uclk(0.05, levels=3), rounds=300)
     assert run.overflow[-1] > 250

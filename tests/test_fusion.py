@@ -1,0 +1,46 @@
+"""A CPU's speed rests on XLA compiling the whole loop of ticks to one function."""
+
+import jax
+import pytest
+
+import ucljax
+from tests.helpers import KEY, small
+from ucljax.core import forms
+from ucljax.simulation.loop import play_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:builtin type event_stats")
+
+
+def dispatched(call, folder):
+    """The operations other than copies that XLA's runtime runs in a call, by its own profiler."""
+    jax.block_until_ready(call())
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with jax.profiler.trace(folder, profiler_options=options):
+        jax.block_until_ready(call())
+    (path,) = folder.rglob("*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    events = (event for plane in planes for line in plane.lines for event in line.events)
+    return [e.name for e in events if "hlo_op" in dict(e.stats) and not e.name.startswith("copy")]
+
+
+@pytest.mark.parametrize(
+    ("leap", "planner"), [(0, "closed-form"), (0.1, "closed-form"), (0, "row"), (0, "exact")]
+)
+def test_a_run_is_one_operation(leap, planner, tmp_path):
+    carry = ucljax.start(KEY, small(), ucljax.upac_uclk(0.05, planner=planner), leap=leap)
+    assert len(dispatched(lambda: ucljax.advance(carry, 20), tmp_path)) == 1
+
+
+@pytest.mark.parametrize("attribute", ["xla_cpu_small_call", "one_that_xla_ignores"])
+def test_it_is_the_attribute_that_makes_it_so(attribute, monkeypatch, tmp_path):
+    tag = forms.set_xla_metadata
+
+    def renamed(value, xla_cpu_small_call, **others):
+        return tag(value, **{attribute: xla_cpu_small_call}, **others)
+
+    carry = ucljax.start(KEY, small(), ucljax.upac_uclk(0.05))
+    monkeypatch.setattr(forms, "set_xla_metadata", renamed)
+    play = forms.seed_kernel(lambda carry, until: play_until(*carry, until).progress)
+    operations = dispatched(lambda: play(carry, 20), tmp_path)
+    assert (len(operations) == 1) == (attribute == "xla_cpu_small_call"), operations
