@@ -8,10 +8,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Integer
+from jaxtyping import Array, Bool, Integer
 
 from ucljax.confidence.ellipsoid import Ellipsoid
-from ucljax.confidence.levels import Levels, Sample, Schedule, fitted
+from ucljax.confidence.levels import Levels, Sample, Schedule, corner, fitted, window
 from ucljax.core.arrays import count_up, put, stored, take
 from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
@@ -101,17 +101,12 @@ def _pass_on(
         radius = jnp.where(due, schedule.radius(level, log_det + growth), after.radius)
         return *after[:2], radius, log_det + growth
 
-    def corner(part: Array) -> tuple[ArrayLike, ...]:
-        return (start, *[0 * start] * (part.ndim - 2), sample.block)[: part.ndim]
-
-    def window(part: Array) -> Array:
-        shape = (width, *part.shape[1:-1], 1)[: part.ndim]
-        return stored(lax.dynamic_slice(part, corner(part), shape, allow_negative_indices=False))
-
     due = reached & (indices <= levels.active)
-    added = each(add, (*map(window, levels[:4]), level, jnp.stack(weights), due))
+    before = (stored(window(part, start, width, sample.block)) for part in levels[:4])
+    added = each(add, (*before, level, jnp.stack(weights), due))
+    write = partial(lax.dynamic_update_slice, allow_negative_indices=False)
     parts = (
-        lax.dynamic_update_slice(part, new, corner(part), allow_negative_indices=False)
+        write(part, new, corner(part, start, sample.block))
         for part, new in zip(levels, added, strict=False)
     )
     index = jnp.where(start + width > levels.active, levels.size, start + width)

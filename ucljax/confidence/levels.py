@@ -72,7 +72,22 @@ class Levels(NamedTuple):
 
     def ellipsoid(self, index: ArrayLike, block: ArrayLike | None = None) -> Ellipsoid:
         """The set of one level, or a single block of it."""
-        return _block(Ellipsoid(*(take(part, index) for part in self[:3])), block)
+        if block is None or self.estimate.shape[-1] == 1:
+            return Ellipsoid(*(take(part, index) for part in self[:3]))
+        first, last = (jnp.asarray(at, jnp.int32) for at in (index, block))
+        estimate, factor = (window(part, first, 1, last)[0] for part in self[:2])
+        return Ellipsoid(estimate, factor, take(self.radius, index))
+
+
+def corner(part: Array, first: Array, block: ArrayLike) -> tuple[ArrayLike, ...]:
+    """Where a level's block begins in one array of a stack."""
+    return (first, *[0 * first] * (part.ndim - 2), block)[: part.ndim]
+
+
+def window(part: Array, first: Array, width: int, block: ArrayLike) -> Array:
+    """One block of `width` levels, from one array of a stack."""
+    shape = (width, *part.shape[1:-1], 1)[: part.ndim]
+    return lax.dynamic_slice(part, corner(part, first, block), shape, allow_negative_indices=False)
 
 
 def _block(whole: Ellipsoid, block: ArrayLike | None) -> Ellipsoid:

@@ -6,17 +6,21 @@ so that slices read the batch and updates write to it.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn, Literal
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
-from ucljax.core.arrays import put, stored, take
+from ucljax.core.arrays import stored
 from ucljax.core.forms import NATIVE, form, fused
+
+_LARGE = 2**17  # bytes: copying so large a piece of a table costs more than XLA's threads do
 
 
 class _Row(NamedTuple):
@@ -29,14 +33,49 @@ class _Row(NamedTuple):
     def holding(self, value: "_Value") -> "_Row":
         if isinstance(value, _Row) and value.leaf == self.leaf:
             return value
-        return self._replace(table=put(self.table, self.seed, stored(_read(value))))
+        return self.updated(stored(_read(value)), [0] * (self.table.ndim - 1))
+
+    def sliced(self, corner: Sequence[ArrayLike], shape: Sequence[int]) -> Array:
+        flat, piece, at = self._flattened(corner, shape)
+
+        def read(table: Array, at: list[Array]) -> Array:
+            return lax.dynamic_slice(table.reshape(flat), at, piece, allow_negative_indices=False)
+
+        return self._apart(read, piece, at).reshape(shape)
+
+    def updated(self, update: Array, corner: Sequence[ArrayLike]) -> "_Row":
+        def write(table: Array, update: Array, at: list[Array]) -> Array:
+            return lax.dynamic_update_slice(table, update[None], at, allow_negative_indices=False)
+
+        at = [self.seed, *(jnp.asarray(index, self.seed.dtype) for index in corner)]
+        return self._replace(table=self._apart(write, update.shape, update, at))
+
+    def _flattened(self, corner: Sequence[ArrayLike], shape: Sequence[int]) -> Any:
+        """The table's shape, the piece's and its corner, with the last whole axes as one."""
+        whole = self.table.shape
+        cut = max((i + 1 for i, size in enumerate(shape) if size != whole[i + 1]), default=0)
+        rest = math.prod(shape[cut:])
+        at = [self.seed, *(jnp.asarray(index, self.seed.dtype) for index in (*corner[:cut], 0))]
+        return (*whole[: cut + 1], rest), (1, *shape[:cut], rest), at
+
+    def _apart(self, access: Callable[..., Array], piece: Sequence[int], *args: Any) -> Array:
+        """An access in a call of its own.
+
+        XLA takes a kernel that has a whole table as an operand for heavy work. Two of them side by
+        side make it give up the single function for threads, which is up to 40 times slower.
+        """
+        if math.prod(piece) * self.table.dtype.itemsize >= _LARGE:
+            return access(self.table, *args)
+        return set_xla_metadata(jax.jit(access)(self.table, *args), inlineable="false")
 
 
 _Value = _Row | Array
 
 
 def _read(value: _Value) -> Array:
-    return take(value.table, value.seed) if isinstance(value, _Row) else value
+    if not isinstance(value, _Row):
+        return jnp.asarray(value)
+    return value.sliced([0] * (value.table.ndim - 1), value.table.shape[1:])
 
 
 def _evaluate(closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
@@ -66,11 +105,9 @@ def _apply(step: JaxprEqn, operands: list[Any]) -> Sequence[_Value]:
             return _loop(operands, **params)
         if name == "dynamic_update_slice" and _is_writable(row := operands[0]):
             update, *corner = map(_read, operands[1:])
-            corner = [row.seed.astype(jnp.result_type(corner[0])), *corner]
-            table = lax.dynamic_update_slice(
-                row.table, update[None], corner, allow_negative_indices=False
-            )
-            return [row._replace(table=table)]
+            return [row.updated(update, corner)]
+        if name == "dynamic_slice" and isinstance(row := operands[0], _Row):
+            return [row.sliced(list(map(_read, operands[1:])), params["slice_sizes"])]
     with step.ctx.manager:
         results = step.primitive.bind(
             *map(_read, operands), **step.primitive.get_bind_params(params)
