@@ -15,6 +15,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 
 from ucljax.core.forms import NATIVE, form, in_lockstep
+from ucljax.core.gradients import highest, lowest
 
 # Sums of up to SHORT terms are one unrolled expression. Longer ones go a GROUP at a time, which is
 # as many rows as the cache and the registers follow well. Past LONG, library kernels win.
@@ -52,23 +53,23 @@ def _fold(pairwise: Callable, term: Callable, *operands: Array) -> Array:
 
 def _reduce(pairwise: Callable, whole: Callable, terms: Array) -> Array:
     if len(terms) > LONG or terms.size == len(terms) > SHORT:
-        return whole(terms, axis=0)
+        return whole(terms)
     return _fold(pairwise, lambda term: term, terms)
 
 
 def total(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
     """The sum over the leading axis."""
-    return _reduce(operator.add, jnp.sum, terms)
+    return _reduce(operator.add, functools.partial(jnp.sum, axis=0), terms)
 
 
 def greatest(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
     """The maximum over the leading axis."""
-    return _reduce(larger, jnp.max, terms)
+    return _reduce(larger, highest, terms)
 
 
 def least(terms: Shaped[Array, "k *rest"]) -> Shaped[Array, " *rest"]:
     """The minimum over the leading axis."""
-    return _reduce(smaller, jnp.min, terms)
+    return _reduce(smaller, lowest, terms)
 
 
 def contract(a: Shaped[Array, "k ..."], b: Shaped[Array, "k ..."]) -> Shaped[Array, "..."]:

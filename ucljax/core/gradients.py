@@ -54,6 +54,23 @@ def root(squared: Float[Array, "..."]) -> Float[Array, "..."]:
     return jnp.sqrt(squared)
 
 
+def _extreme(
+    reduce: Callable[..., Array], locate: Callable[..., Array]
+) -> Callable[[Array], Array]:
+    """A maximum or minimum over the leading axis, with the slope of the entry that attains it.
+
+    JAX finds that entry by equality, which fails when XLA computes it twice and rounds differently.
+    """
+
+    def attained(_: Array, terms: Array) -> Array:
+        return jnp.take_along_axis(terms, locate(terms, axis=0, keepdims=True), axis=0)[0]
+
+    return differentiated_as(attained)(lambda terms: reduce(terms, axis=0))
+
+
+highest, lowest = _extreme(jnp.max, jnp.argmax), _extreme(jnp.min, jnp.argmin)
+
+
 def fixed_point(step: Callable[[Array], Array], point: Float[Array, " S"]) -> Float[Array, " S"]:
     """`point`, which solves V = step(V), with the derivative dV = (I − ∂step/∂V)⁻¹·∂step."""
 

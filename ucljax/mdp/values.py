@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Integer, Shaped
 
 from ucljax.core.arrays import contract, put, stored, take
 from ucljax.core.forms import in_lockstep
-from ucljax.core.gradients import differentiated_as, fixed_point
+from ucljax.core.gradients import differentiated_as, fixed_point, highest
 from ucljax.core.precision import precision_of
 from ucljax.core.sharding import local
 from ucljax.mdp.model import MDP
@@ -174,7 +174,7 @@ def _by_bellman(value: Float[Array, " S"], mdp: MDP) -> Float[Array, " S"]:
 
     def backup(value: Array) -> Array:
         ahead = task.by_action(contract(kernel, task.at_successors(value))).T
-        return jnp.where(task.allowed, task.rewards + task.gamma * ahead, -jnp.inf).max(axis=1)
+        return highest(jnp.where(task.allowed, task.rewards + task.gamma * ahead, -jnp.inf).T)
 
     return fixed_point(backup, value)
 

@@ -1,7 +1,9 @@
 """Multi-level extended value iteration (ML-EVI), one sweep at a time."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Integer
@@ -19,6 +21,8 @@ from ucljax.planning import iteration
 from ucljax.planning.bounds import AtOnce, Bound, ClosedForm, Screened
 from ucljax.planning.dual import Planner, Tightened
 from ucljax.planning.iteration import PlanStatus, converge, finish_sweep, first_iterate
+
+_REPLAYED = 100  # sweeps that a derivative follows one by one
 
 
 class Plan(NamedTuple):
@@ -102,6 +106,12 @@ def evi_sweep(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]
     )
     reached = task.at_successors(plan.value)
     regressors, memo = plan.memo.at_all_pairs(task, plan.value, reached)
+    return _backup(task, levels, plan._replace(memo=memo), reached, regressors)
+
+
+def _backup(
+    task: Task, levels: Levels, plan: Plan, reached: Array, regressors: Regressors
+) -> tuple[Plan, PlanStatus]:
     fresh, bound = _fresh(task, levels, plan.bound, reached, regressors)
 
     # The ellipsoid holds non-kernels, so `fresh` is not monotone in V and alone can cycle.
@@ -109,9 +119,9 @@ def evi_sweep(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]
     renew = fresh <= carried
     anchor = jnp.where(renew[None], reached, plan.anchor)
     anchor_bound = jnp.where(renew, fresh, plan.anchor_bound)
-    plan = plan._replace(anchor=anchor, anchor_bound=anchor_bound, memo=memo, bound=bound)
+    plan = plan._replace(anchor=anchor, anchor_bound=anchor_bound, bound=bound)
     q = iteration.action_values(task, smaller(carried, fresh))
-    return finish_sweep(task, plan, q, relative=memo.features.centred)
+    return finish_sweep(task, plan, q, relative=plan.memo.features.centred)
 
 
 def ml_evi(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
@@ -130,17 +140,35 @@ def ml_evi(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
     return _ml_evi(task, levels, plan)
 
 
-def _at_fixed_point(result: Any, task: Task, levels: Levels, _: Plan) -> tuple[Plan, PlanStatus]:
+def _replay(task: Task, levels: Levels, first: Plan, sweeps: Array) -> Plan:
+    """The first `sweeps` of a plan, up to `_REPLAYED`, in a loop that has a reverse mode."""
+
+    @jax.checkpoint
+    def step(plan: Plan, _: None) -> tuple[Plan, None]:
+        reached = task.at_successors(plan.value)
+        regressors = plan.memo.features.at_all_pairs(task, reached)
+        moved = _backup(task, levels, plan, reached, regressors)[0]
+        return jax.tree.map(partial(jnp.where, plan.sweeps < sweeps), moved, plan), None
+
+    return lax.scan(step, reopen(first._replace(bound=AtOnce())), length=_REPLAYED)[0]
+
+
+def _at_fixed_point(result: Any, task: Task, levels: Levels, first: Plan) -> Any:
     plan, status = result
     if isinstance(plan.bound, Tightened):
         raise ValueError("only the closed-form planner can be differentiated")
-    # A carried bound rests on an earlier iterate W, which is taken to move with V.
-    lag, features = lax.stop_gradient(plan.anchor - task.at_successors(plan.value)), plan.memo[0]
+    # A carried bound rests on an earlier iterate W, whose derivative no equation gives. An early W
+    # is computed again. A late one is so near V that it is taken to move with it.
+    early, features = _replay(task, levels, first, plan.sweeps), plan.memo.features
+    lag = lax.stop_gradient(plan.anchor - task.at_successors(plan.value))
+    kept = jnp.abs(early.anchor - plan.anchor).max(axis=0) < 1e-3 * jnp.abs(lag).max(axis=0)
 
     def sweep(value: Array) -> Plan:
-        anchor = task.at_successors(value) + lag
-        fresh, _ = _fresh(task, levels, AtOnce(), anchor, features.at_all_pairs(task, anchor))
-        q = iteration.action_values(task, fresh - task.support_min(lag))
+        reached = task.at_successors(value)
+        near = reached + lag
+        fresh, _ = _fresh(task, levels, AtOnce(), near, features.at_all_pairs(task, near))
+        carried = early.anchor_bound + task.support_max(reached - early.anchor)
+        q = iteration.action_values(task, jnp.where(kept, carried, fresh - task.support_min(lag)))
         endless = plan._replace(value=value, tol=-jnp.ones_like(plan.tol), sweeps=jnp.int32(0))
         return finish_sweep(task, endless, q, relative=features.centred)[0]
 

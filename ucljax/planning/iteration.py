@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.core.arrays import greatest, larger, least, stored
 from ucljax.core.checks import check_shapes
+from ucljax.core.gradients import highest
 from ucljax.core.loops import State, in_turns, when
 from ucljax.core.precision import USE_FLOAT64, checked, is_traced, positive, precision_of
 from ucljax.core.streams import stream_of, substream
@@ -122,7 +123,8 @@ def finish_sweep(
 
 def missing_constant(task: Task, plan: Any) -> Float[Array, ""]:
     """H·max(TV − V): what a finished plan's relative V lacks of the value that it stands for."""
-    return task.horizon * jnp.max(plan.q.max(axis=0) - plan.value)
+    check_shapes("the task's [A, S]", plan=(plan.q, task.rewards.shape[::-1]))
+    return task.horizon * highest(highest(plan.q) - plan.value)
 
 
 def absolute_q(task: Task, plan: Any) -> Float[Array, "S A"]:
