@@ -118,6 +118,19 @@ def swept(name, **options):
     return ucljax.sweep("hard", agent=name, **{"radius_scale": SCALES[name], **HARD, **options})
 
 
+@pytest.fixture
+def strict_flags():
+    """For the whole process, since a sweep runs on threads of its own."""
+    flags = {"jax_numpy_dtype_promotion": "strict", "jax_debug_nans": True}
+    before = {name: getattr(jax.config, name) for name in flags}
+    for name, value in flags.items():
+        jax.config.update(name, value)
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
+@pytest.mark.usefixtures("strict_flags")
 @pytest.mark.parametrize("name", AGENTS)
 class TestBattery:
     def test_learns(self, name):

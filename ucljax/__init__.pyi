@@ -48,6 +48,8 @@ from .simulation.rollouts import Rollout as Rollout
 from .simulation.run import Run as Run
 from .simulation.run import measure as measure
 from .simulation.run import simulate as simulate
+from .simulation.trace import Trace as Trace
+from .simulation.trace import trace as trace
 from .sweeps.api import sweep as sweep
 from .sweeps.storing.dataset import load as load
 from .sweeps.storing.export import export_csv as export_csv

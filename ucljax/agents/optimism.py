@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.agents.protocol import STATIC, Agent, Transitions, Usage
-from ucljax.confidence.levels import Levels, Sample, Schedule, contains, prior_levels, sharpest
+from ucljax.confidence.levels import Levels, Sample, Schedule, contains, pooled, prior_levels
 from ucljax.core.arrays import contract, take
 from ucljax.core.checks import check_shapes
 from ucljax.core.precision import precision_of
@@ -115,7 +115,7 @@ class Optimist(Agent[State]):
         return absolute_q(task, state.plan)
 
     def estimate(self, state: State, task: Task) -> Float[Array, "..."]:
-        return self.features.parameter(task, sharpest(state.levels))
+        return self.features.parameter(task, pooled(state.levels, self.schedule(task)))
 
     def usage(self, state: State) -> Usage:
         within, overflow = state.levels.samples[1:-1], state.levels.samples[-1]

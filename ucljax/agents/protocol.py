@@ -149,13 +149,14 @@ class Agent(abc.ABC, Generic[State]):
         return _update(state, self, task, seen)
 
 
-def _finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
+def finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
+    """The state once any plan that is due has been made, its status, and the sweeps it took."""
     return converge(lambda state: agent.plan_step(state, task), state, agent.needs_plan(state))
 
 
 @seed_kernel
 def _init(agent: Agent[State], key: PRNGKeyArray, task: Task, accuracy: ArrayLike) -> State:
-    return _finish_plan(agent, agent.prior(key, task, accuracy), task)[0]
+    return finish_plan(agent, agent.prior(key, task, accuracy), task)[0]
 
 
 def _is_possible(task: Task, s: Array, action: Array, s_next: Array) -> Bool[Array, ""]:
@@ -174,6 +175,6 @@ def _is_possible(task: Task, s: Array, action: Array, s_next: Array) -> Bool[Arr
 def _update(state: Any, agent: Agent[Any], task: Task, seen: Transitions) -> tuple[Any, Info]:
     exists = _is_possible(task, seen.states[0], seen.actions[0], seen.next_states[0, 0])
     state, level = agent.observe(state, task, seen._replace(counts=exists.astype(int)[None, None]))
-    state, status, sweeps = _finish_plan(agent, state, task)
+    state, status, sweeps = finish_plan(agent, state, task)
     ok = exists & status.converged & agent.sound(state, task) & (agent.usage(state).overflow == 0)
     return state, Info(level[0], sweeps, status.converged, ok)

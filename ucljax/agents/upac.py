@@ -14,7 +14,7 @@ from ucljax.agents.protocol import Transitions
 from ucljax.confidence.inheritance import inherit
 from ucljax.confidence.levels import Levels, Sample, Schedule, assign_level, fitted
 from ucljax.core.arrays import take
-from ucljax.core.checks import checked_index
+from ucljax.core.checks import check_shapes, checked_index
 from ucljax.core.loops import each
 from ucljax.core.precision import checked, non_negative, positive, probability, setting
 from ucljax.mdp.features import Features
@@ -37,6 +37,7 @@ class UpacUclk(Optimist):
 
     def act(self, state: State, task: Task, s: ArrayLike) -> Integer[Array, ""]:
         """2. Act: the action that maximises Q."""
+        check_shapes("the task's [A, S]", plan=(state.plan.q, task.rewards.shape[::-1]))
         q = take(state.plan.q, checked_index("s", s, task.states), axis=1)
         return greedy(q[:, None], state.priority)[0]
 

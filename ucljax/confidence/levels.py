@@ -18,6 +18,7 @@ from ucljax.confidence.ellipsoid import Ellipsoid
 from ucljax.core.arrays import contract, larger, smaller, take
 from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
+from ucljax.core.gradients import lowest
 from ucljax.core.precision import checked, counter, is_traced, positive
 from ucljax.core.sharding import local
 
@@ -166,7 +167,7 @@ def least_at_once(
 
     indices = jnp.arange(levels.size, dtype=jnp.int32)
     measures = jax.vmap(masked)(indices, _block(Ellipsoid(*levels[:3]), block))
-    return smaller(ceiling, measures.min(axis=0))
+    return smaller(ceiling, lowest(measures))
 
 
 def fitted(sample: Sample, levels: Levels, *rows: int) -> Sample:
@@ -228,9 +229,23 @@ def covariances(levels: Levels) -> Float[Array, "L B n n"]:
     return jnp.einsum("lbki,lbkj->lbij", root, root, precision=lax.Precision.HIGHEST)
 
 
-def sharpest(levels: Levels) -> Float[Array, "n B"]:
-    """ẑ of the level that has learnt most, by log det Σ."""
-    return take(levels.estimate, jnp.argmax(levels.log_det))
+def pooled(levels: Levels, schedule: Schedule) -> Float[Array, "n B"]:
+    """The ridge estimate from every sample at its full weight, whichever level took it.
+
+    No single level will do: high ones have all but forgotten the directions no longer played.
+    """
+    if levels.size == 1:
+        return levels.estimate[0]
+    level = jnp.arange(1, levels.size + 1, dtype=levels.radius.dtype)
+    top = jnp.minimum(levels.active, levels.size).astype(level.dtype)
+    # The share that a level passes on is counted in the next one.
+    kept = jnp.where(
+        level < top, 1 - jax.vmap(schedule.discount)(level), (level == top).astype(level.dtype)
+    )
+    sigmas = kept[:, None, None, None] * covariances(levels)
+    moment = (sigmas * jnp.swapaxes(levels.estimate, 1, 2)[:, :, None]).sum(axis=(0, 3))
+    surplus = (kept.sum() - 1) * schedule.ridge * jnp.eye(moment.shape[1], dtype=level.dtype)
+    return jnp.linalg.solve(sigmas.sum(axis=0) - surplus[None], moment[..., None])[..., 0].T
 
 
 @local

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ucljax.core.arrays import Count, contract, greatest, least, stored, take
+from ucljax.core.arrays import Count, contract, greatest, stored, take
 from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
 from ucljax.core.loops import when
@@ -49,10 +49,15 @@ class Features:
 
     def span(self, task: Task, value: Float[Array, " S"], pair: Count) -> Float[Array, ""]:
         """max V − min V over the successors that one pair can have."""
-        reached = _reached(task, value, pair)
         possible = True if task.support is None else take(task.support, pair, axis=1)
-        high = greatest(jnp.where(possible, reached, -jnp.inf))
-        return high - least(jnp.where(possible, reached, jnp.inf))
+
+        def highest(value: Array) -> Array:
+            if task.restart is not None:  # a restart ends in one of its states, not at their mean
+                value = jnp.append(value, greatest(jnp.where(task.restart > 0, value, -jnp.inf)))
+            reached = value if task.successors is None else value[task.successors_of(pair)]
+            return greatest(jnp.where(possible, reached, -jnp.inf))
+
+        return highest(value) + highest(-value)
 
     def at_all_pairs(self, task: Task, reached: Float[Array, "K #P"]) -> Regressors:
         """k and x of every pair, given V at each successor."""

@@ -1,5 +1,6 @@
 """Figures, statistics and a page from a dataset of results."""
 
+from ucljax.report.ellipses import confidence_ellipses
 from ucljax.report.figures import (
     against_option,
     against_rounds,
@@ -17,6 +18,7 @@ __all__ = [
     "against_option",
     "against_rounds",
     "agents",
+    "confidence_ellipses",
     "coverage",
     "envelope",
     "mistakes_against_epsilon",

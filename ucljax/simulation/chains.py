@@ -71,7 +71,8 @@ def walk(
         (taken, (counts, state)), goes = walker, unfinished(*walker)
         reached = pick(take(sums, state), draw)
         counts = add_to_cell(counts, goes.astype(counts.dtype), state, reached)
-        return (taken + goes, Path(counts, jnp.where(goes, reached, state))), None
+        moved = Path(counts, jnp.where(goes, reached, state))
+        return (taken + goes.astype(taken.dtype), moved), None
 
     def stretch(taken: Array, path: Path) -> tuple[Array, Path]:
         draws = uniform(stream, position + taken + jnp.arange(_DRAWS_AT_ONCE), sums.dtype)

@@ -66,7 +66,8 @@ def _with_probe(probes: Probes, thresholds: Array, estimate: GapEstimate, size: 
         jnp.where(gap + sign * _STANDARD_ERRORS * error > thresholds, size, 0) for sign in (-1, 1)
     )
     # With one probe to a stratum, its variance is judged from the step between neighbours.
-    outcome, rounds = jnp.append(gap > thresholds[:-1], gap), size.astype(gap.dtype)
+    outcome = jnp.append((gap > thresholds[:-1]).astype(gap.dtype), gap)
+    rounds = size.astype(gap.dtype)
     variance = rounds * (rounds - 1) * (outcome - probes.last) ** 2 / 2
     tally = record(probes.tally, thresholds, gap[None], size[None])
     bounds = probes.low + low, probes.high + high

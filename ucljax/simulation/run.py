@@ -128,12 +128,17 @@ def simulate(
         gap: "policy" holds each round's policy for ever. "rollout", or a `Rollout`, estimates
             the value of the agent that goes on learning.
     """
+    ladder = np.array(checkpoints(whole_rounds(rounds, mdp)))
+    return _whole_run(start(key, mdp, agent, epsilons, leap, gap), ladder)
+
+
+def whole_rounds(rounds: int, mdp: MDP) -> int:
+    """The length of a run, which has to be known when it is traced."""
     if is_traced(rounds):
         raise ValueError("rounds must be a Python number; to trace it, use start and advance")
     check_rounds(rounds, mdp.task.dtype)
     checked("rounds", rounds, lambda n: (n >= 1) & (n % 1 == 0), "a whole number, at least 1")
-    carry = start(key, mdp, agent, epsilons, leap, gap)
-    return _whole_run(carry, np.array(checkpoints(int(rounds))))
+    return int(rounds)
 
 
 @jax.jit
@@ -153,7 +158,7 @@ def climb(
     """
 
     def climbing(state: Any) -> Array:
-        return state[3] & (state[2] < steps)
+        return state[3] & (state[2] < jnp.asarray(steps, jnp.int32))
 
     def step(state: Any) -> Any:
         progress, rows, index, _ = state
