@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 import ucljax
-from examples import rmax
+from examples import rmax, span_weighted
 from tests.helpers import KEY, run_json, small
 from ucljax.core.forms import unfusible
 from ucljax.simulation.loop import play_until
@@ -16,7 +16,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_each_example_has_a_test():
-    assert {path.name for path in EXAMPLES.glob("*.py")} == {"rmax.py", "own_loop.py"}
+    tested = {"rmax", "own_loop", "span_weighted", "learn_features"}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == tested
 
 
 def test_own_agent(capsys):
@@ -41,3 +42,17 @@ def test_own_loop(capsys):
     # Always stepping right with chance 0.7 gives a geometric law on the corridor.
     odds = 0.7 / 0.3
     assert abs(rewards[:, -1000:].mean() - odds**5 / sum(odds**k for k in range(6))) < 0.03
+
+
+def test_an_agent_with_features_sweeps_leaps_and_covers(capsys):
+    assert len((EXAMPLES / "span_weighted.py").read_text().splitlines()) <= 40
+    command = shlex.split(span_weighted.__doc__.split("ucljax run")[1].split("\n\n")[0])
+    published, weighted = run_json(capsys, *command)
+    assert weighted["coverage"] == 1
+    assert 0 < weighted["mean_mistakes"][0] < published["mean_mistakes"][0] / 10
+
+
+def test_learning_features():
+    found = runpy.run_path(str(EXAMPLES / "learn_features.py"))
+    assert found["before"] > 0.1
+    assert found["error"] < 0.01
