@@ -36,7 +36,7 @@ def _facts(cell: Cell) -> dict[str, Any]:
 def _describe(model: dict[str, Any]) -> str:
     def text(value: Any) -> str:
         if value is None:
-            return "none found"
+            return "undecided, or no action is wrong"
         number: Any = {"float_kind": "{:.6g}".format, "int_kind": str, "str_kind": str}
         return np.array2string(
             np.asarray(value), 78, threshold=100, prefix=" " * 21, formatter=number

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import re
 import unicodedata
 import warnings
@@ -43,7 +42,7 @@ def _role(header: str) -> str | None:
 
 def _header(text: str) -> tuple[int, str, list[str]]:
     """The index of the line that names the columns (−1 if none does), the separator, the names."""
-    lines = itertools.islice(io.StringIO(text), _HEADER_WITHIN)
+    lines = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
     splits = [
         (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
         for index, line in enumerate(line.lstrip("# ").rstrip()[:10_000] for line in lines)
@@ -75,7 +74,7 @@ def _cells(text: str) -> pd.DataFrame:
     as_text = {i: str for i, cell in enumerate(header) if commas and _role(cell) in _NUMBERS}
     with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
         cells = pd.read_csv(
-            io.StringIO("\n" * (index + 1) + body),
+            io.BytesIO(("\n" * (index + 1) + body).encode()),
             sep=r"\s+" if separator == " " else separator,
             names=range(len(header) + 1),
             index_col=False,
@@ -157,7 +156,7 @@ def read_rows(path: Path) -> Table:
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
     # Rows are no prose, by which the library would rank the encodings.
     decoded = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding))
-    text = unicodedata.normalize("NFC", io.StringIO(str(decoded), newline=None).read())
+    text = unicodedata.normalize("NFC", re.sub("\r\n?", "\n", str(decoded)))
     try:
         cells = _numbers(_cells(text))
     except (pd.errors.ParserWarning, csv.Error) as error:
