@@ -49,6 +49,8 @@ SPEED = [
     sweeps.cluster,
     models.sweep_cost,
     models.curves,
+    models.checking,
+    models.known_support,
     reports.report,
 ]
 ACCURACY = [accuracy.leap_bias, accuracy.planner_effects, accuracy.gaps]

@@ -5,7 +5,6 @@ per repeat.
 """
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -23,6 +22,12 @@ from ucljax.sweeps.running.progress import run_with_progress
 
 CORES = joblib.cpu_count()
 SIZES = ("states", "actions", "d")
+
+# A child's peak memory begins at its parent's, so a small process stands between.
+_PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 
 
 def seconds(function, *arguments):
@@ -51,16 +56,13 @@ def rates(repeats, family, **options):
     return [line["rounds_per_second"] for line in lines], lines[0]
 
 
-def command(*arguments):
-    """The seconds, peak bytes and JSON lines of `ucljax run` in a process of its own."""
+def command(*arguments, verb="run"):
+    """The seconds, peak bytes and JSON lines of a command in a process of its own."""
     began = time.perf_counter()
-    call = [sys.executable, "-m", "ucljax", "run", *map(str, arguments), "--json"]
-    with subprocess.Popen(call, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        lines = [json.loads(line) for line in process.stdout]
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{' '.join(call)} failed")
-    return time.perf_counter() - began, usage.ru_maxrss * 1024, lines
+    call = [sys.executable, "-m", "ucljax", verb, *map(str, arguments), "--json"]
+    printed = subprocess.run([sys.executable, "-c", _PEAK, *call], capture_output=True, check=True)
+    *lines, peak = map(json.loads, printed.stdout.splitlines())
+    return time.perf_counter() - began, peak * 1024, lines
 
 
 def loop_rate(

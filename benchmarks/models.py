@@ -1,8 +1,13 @@
-"""Large models: the cost of a sweep against the number of states, and learning curves."""
+"""Large models: reading them, their memory, the cost of a sweep, and learning curves."""
 
 import tempfile
+from pathlib import Path
 
 import jax
+import numpy as np
+import pandas as pd
+import scipy.io
+from scipy import sparse, stats
 
 import ucljax
 from benchmarks.common import command, timed
@@ -45,3 +50,79 @@ def curves(repeats):
             "peak MB": peak / 1e6,
             "regret per round, in each decade": ", ".join(f"{slope:.2g}" for slope in slopes),
         }
+
+
+def _random_rows(states, reach, actions=2, successors=5):
+    """Each pair leads to a few states within `reach` of its own."""
+    rng, pairs = np.random.default_rng(0), states * actions
+    action, state = np.divmod(np.repeat(np.arange(pairs), successors), states)
+    return pd.DataFrame(
+        {
+            "state": state,
+            "action": action,
+            "next_state": (state + rng.integers(-reach, reach + 1, len(state))) % states,
+            "probability": rng.dirichlet(np.ones(successors), pairs).ravel(),
+            "reward": np.repeat(rng.random(pairs), successors),
+        }
+    )
+
+
+def _save(rows, path):
+    if path.suffix == ".csv":
+        return rows.to_csv(path, index=False)
+    rewards = rows.groupby(["state", "action"])["reward"].first().unstack().to_numpy()
+    matrices = np.empty(rewards.shape[1], object)
+    for action, own in rows.groupby("action"):
+        entries = own["probability"], (own["state"], own["next_state"])
+        matrices[action] = sparse.csc_array(entries, (len(rewards),) * 2)
+    return scipy.io.savemat(path, {"P": matrices, "R": rewards})
+
+
+def checking(repeats):
+    """`ucljax check` on files with 10 entries a state, start-up included."""
+    for suffix, states, reach, gamma in [
+        (".mat", 10**4, 10**4, 0.9),
+        (".mat", 10**5, 10**5, 0.9),
+        (".mat", 10**5, 3, 0.9),
+        (".mat", 10**5, 3, 0.99),
+        (".csv", 10**4, 10**4, 0.9),
+        (".csv", 10**5, 10**5, 0.9),
+        (".csv", 3 * 10**5, 3 * 10**5, 0.9),
+    ]:
+        with tempfile.TemporaryDirectory() as folder:
+            _save(_random_rows(states, reach), path := Path(folder, "model" + suffix))
+            calls = [command(path, "--gamma", gamma, verb="check") for _ in range(repeats)]
+        yield {
+            "format": suffix,
+            "states": states,
+            "moves": "anywhere" if reach == states else f"within {reach}",
+            "gamma": gamma,
+            "seconds": [seconds for seconds, _, _ in calls],
+            "peak MB": [peak / 1e6 for _, peak, _ in calls],
+            "smallest gap": calls[0][2][0]["smallest_gap"],
+        }
+
+
+def _inventory(states=121, actions=11):
+    """Order what the shelf can take, then meet a Poisson demand of at most 20."""
+    demand = stats.poisson.pmf(np.arange(21), 5)
+    kernel, rewards = np.zeros((2, states, actions, states))
+    for stock, order, sold in np.ndindex(states, actions, len(demand)):
+        if stock + order < states:
+            left = max(stock + order - sold, 0)
+            kernel[stock, order, left] += demand[sold] / demand.sum()
+            rewards[stock, order, left] = 4 * (stock + order - left) - order - 0.1 * left
+    return {"transitions": kernel, "rewards": rewards}
+
+
+def known_support(repeats):
+    """64 seeds of 100 rounds under `--support known`, once each, compilation included."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder, "inventory.npz"), **_inventory())
+        for name, source in {
+            "rainy Taxi": ["gym:Taxi-v4", "--set", "is_rainy=true"],
+            "inventory, 121×11": [path],
+        }.items():
+            options = "--support known --seeds 64 --rounds 100 --gap policy"
+            seconds, peak, _ = command(*source, *options.split())
+            yield {"model": name, "seconds": seconds, "peak MB": peak / 1e6}
