@@ -13,6 +13,7 @@ from scipy import sparse
 
 import ucljax
 from tests.helpers import KEY, keys, refusal, run_json
+from tests.test_docs import blocks
 from ucljax.cli.main import main
 from ucljax.envs import from_features, from_file, from_tabular
 from ucljax.envs.inputs import ModelNote
@@ -448,3 +449,9 @@ def test_a_large_sparse_table_is_never_made_dense(capsys, tmp_path):
     assert mdp.theta.shape == (2, 2 * states)
     assert_allclose(found["optimal_values"], expected, atol=1e-9)
     assert_allclose(ucljax.optimal_value(mdp), expected, atol=1e-9)
+
+
+def test_the_table_in_the_docs(tmp_path):
+    mdp = from_file(saved(tmp_path / "stock.csv", blocks("docs/models.md", "csv")[0]))
+    kernel = np.array([[[1, 0], [0.2, 0.8]], [[0.1, 0.9], [0, 1]]])
+    assert_allclose(ucljax.optimal_value(mdp), quantecon_values(kernel, [[1, -2], [3, -np.inf]]))

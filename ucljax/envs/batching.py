@@ -54,7 +54,12 @@ def pad(mdp: MDP, d: int, free: int, actions: int) -> MDP:
 
 
 def stack(mdps: Sequence[MDP]) -> MDP:
-    """One batch for `vmap`, from models that may differ in d and in their actions."""
+    """One batch for `vmap`, from models that may differ in d and in their actions.
+
+    >>> from ucljax.envs import hard
+    >>> stack([hard(jax.random.key(0), d) for d in (2, 3)]).task.actions.tolist()
+    [2, 4]
+    """
     if not mdps:
         raise ValueError("stack needs at least one model")
     tasks = [mdp.task for mdp in mdps]

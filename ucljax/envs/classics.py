@@ -25,6 +25,9 @@ def riverswim(
     """A chain where swimming left (action 0) is easy and pays 5, and right is hard and pays 10,000.
 
     It starts in state 1 or 2.
+
+    >>> print(riverswim(3).transitions[1, 1])  # back, stay and on, when swimming right
+    [0.1 0.6 0.3]
     """
     checked(
         "states",
@@ -47,7 +50,11 @@ def riverswim(
 def sixarms(
     gamma: ArrayLike = 0.9, dtype: DTypeLike = float, *, support: Support = "unknown"
 ) -> MDP:
-    """A hub (state 0) and six rooms; the less likely a room is to be reached, the more it pays."""
+    """A hub (state 0) and six rooms; the less likely a room is to be reached, the more it pays.
+
+    >>> print(sixarms().transitions[0, :, 1:].diagonal())
+    [1.   0.15 0.1  0.05 0.03 0.01]
+    """
     arms = np.arange(6)
     success = np.array([1, 0.15, 0.10, 0.05, 0.03, 0.01])
     stays = np.eye(6, dtype=bool)

@@ -99,6 +99,9 @@ def mixture(
     With `misspecification` ζ, the true kernel is (1−ζ)·⟨φ, θ*⟩ + ζ·Q, for one more random kernel Q
     that no agent is told of, and θ is its least-squares fit.
     `pad_to` pads the same model to that many features, and lets d be traced.
+
+    >>> mixture(jax.random.key(0), states=4, actions=3, d=4).transitions.shape
+    (4, 3, 4)
     """
     width = operator.index(d if pad_to is None else pad_to)
     check_sizes(states=states, actions=actions, d=width)
@@ -154,6 +157,10 @@ def hard(
 
     Action a in {±1}^(d−1) leaves the unrewarded state with probability 1 − γ + ⟨a, μ⟩, where μ
     is uniform on {±Δ/(d−1)}^(d−1). The separation Δ is at most min(γ, 1−γ), by default half.
+
+    >>> leave = hard(jax.random.key(0), d=2, separation=0.05).transitions[0, :, 1]
+    >>> print(f"{leave.min():.2f} {leave.max():.2f}")
+    0.05 0.15
     """
     rule = f"from 2 to {HARD_MAX_D} for hard, which has 2^(d-1) actions"
     checked("d", operator.index(d), lambda n: 2 <= n <= HARD_MAX_D, rule)

@@ -21,7 +21,7 @@ from ucljax.mdp.model import MDP
 from ucljax.names import tidy_keys
 
 MAX_FILE_BYTES = 2**32  # unpacked
-MAX_TEXT_BYTES = 2**29  # reading takes about ten times as much memory
+MAX_TEXT_BYTES = 2**29  # reading takes about eight times as much memory
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 SUFFIXES = (".npz", ".mat", *TEXT_SUFFIXES)
@@ -174,6 +174,13 @@ def from_file(
     """The model in an .npz, .mat, .csv or .tsv file. `gamma` is by default the file's, or 0.9.
 
     Arrays are named as the arguments of `from_features` or `from_tabular`.
+
+    >>> import tempfile
+    >>> path = Path((folder := tempfile.TemporaryDirectory()).name, "swap.csv")
+    >>> _ = path.write_text("state,action,next_state,p,reward\\nA,go,B,1,0\\nB,go,A,1,1")
+    >>> from_file(path).transitions[:, 0].tolist()
+    [[0.0, 1.0], [1.0, 0.0]]
+    >>> folder.cleanup()
     """
     file = read_file(path)
     return file.model(file.gamma if gamma is None else gamma, support, dtype)

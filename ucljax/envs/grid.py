@@ -26,6 +26,10 @@ def gridworld(
     Each of the d patterns gives each cell a wind in one random direction. Under a pattern, half
     of the time the wind moves the agent; otherwise its own move does, unless that faces the wind.
     Walls stop both. θ* ~ Dirichlet(1) mixes the patterns, r(s,a) = r(s) ~ U(0,1) and B = 1.
+
+    >>> import jax
+    >>> gridworld(jax.random.key(0), states=9, d=2).task.successors[:, 4].tolist()  # the middle
+    [1, 5, 7, 3, 4]
     """
     check_sizes(states=states, d=d)
     mdp = _gridworld(key, real(checked_gamma(gamma)), states=states, d=d, dtype=dtype)

@@ -111,6 +111,9 @@ def from_gymnasium(
             "restart" or, where an end would then not matter, "refund".
         support: "known" tells the agent which successors are possible.
         dtype: float32 or float64; by default the widest that is enabled.
+
+    >>> from_gymnasium("FrozenLake-v1", support="known").theta.shape  # successors, and pairs
+    (3, 64)
     """
     moves = checked_moves(made(env) if isinstance(env, str) else env)
     return model_of(table_of_moves(moves, gamma, episodic), gamma, support, dtype)
