@@ -90,7 +90,15 @@ def _draw_lines(canvas: Canvas, results: Results, lines: Sequence[Line], quantit
 
 
 def mistakes_against_epsilon(data: Data, ax: Axes) -> None:
-    """N_ε against ε: each cell's mean and 1−δ quantile over seeds."""
+    """N_ε against ε: each cell's mean and 1−δ quantile over seeds.
+
+    >>> import matplotlib.figure, ucljax
+    >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+    >>> ax = matplotlib.figure.Figure().subplots()
+    >>> ucljax.report.mistakes_against_epsilon(data, ax)
+    >>> ax.get_xlabel()
+    'ε'
+    """
     results = results_of(data)
     canvas, order = _canvas(ax, results, results.cells), np.argsort(results.epsilons)
     x = results.epsilons[order]
@@ -113,6 +121,13 @@ def envelope(data: Data, ax: Axes) -> None:
     """Suboptimal rounds against the smallest gap, over models.
 
     Where no option moves the gap alone, every cell is a point, and random models are scattered.
+
+    >>> import matplotlib.figure, ucljax
+    >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+    >>> ax = matplotlib.figure.Figure().subplots()
+    >>> ucljax.report.envelope(data, ax)
+    >>> ax.get_xlabel()
+    'smallest gap'
     """
     results = results_of(data)
     lines = envelopes(results)
@@ -138,7 +153,15 @@ def envelope(data: Data, ax: Axes) -> None:
 def against_rounds(
     data: Data, ax: Axes, quantity: str | None = None, *, epsilon: float | None = None
 ) -> None:
-    """A quantity's mean as rounds go by."""
+    """A quantity's mean as rounds go by.
+
+    >>> import matplotlib.figure, ucljax
+    >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+    >>> ax = matplotlib.figure.Figure().subplots()
+    >>> ucljax.report.against_rounds(data, ax, "regret")
+    >>> ax.get_xlabel()
+    'rounds'
+    """
     results = results_of(data, epsilon)
     quantity = quantity or results.count
     name, canvas = _name(results, quantity), _canvas(ax, results, results.cells)
@@ -157,7 +180,15 @@ def _lines(results: Results, option: str) -> list[Line]:
 def against_option(
     data: Data, ax: Axes, option: str, quantity: str | None = None, *, epsilon: float | None = None
 ) -> None:
-    """A quantity's mean against a swept option; "gamma" gives H."""
+    """A quantity's mean against a swept option; "gamma" gives H.
+
+    >>> import matplotlib.figure, ucljax
+    >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+    >>> ax = matplotlib.figure.Figure().subplots()
+    >>> ucljax.report.against_option(data, ax, "d", "regret")
+    >>> ax.get_xlabel()
+    'd'
+    """
     results = results_of(data, epsilon)
     quantity = quantity or results.count
     name, lines = _name(results, quantity), _lines(results, option)
@@ -177,7 +208,15 @@ def _label_rows(ax: Axes, names: Sequence[str]) -> None:
 def agents(
     data: Data, ax: Axes, quantity: str | None = None, *, epsilon: float | None = None
 ) -> None:
-    """Agents side by side: a row for each with its coverage, and a colour for each model."""
+    """Agents side by side: a row for each with its coverage, and a colour for each model.
+
+    >>> import matplotlib.figure, ucljax
+    >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+    >>> ax = matplotlib.figure.Figure().subplots()
+    >>> ucljax.report.agents(data, ax, "regret")
+    >>> ax.get_xlabel()
+    'regret'
+    """
     results = results_of(data, epsilon)
     quantity = quantity or results.count
     name, rows = _name(results, quantity), list(grouped(results.cells, results.model_options))
@@ -201,7 +240,15 @@ def agents(
 
 
 def samples_per_level(data: Data, ax: Axes) -> None:
-    """The mean number of samples that each level was given by the last round."""
+    """The mean number of samples that each level was given by the last round.
+
+    >>> import matplotlib.figure, ucljax
+    >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+    >>> ax = matplotlib.figure.Figure().subplots()
+    >>> ucljax.report.samples_per_level(data, ax)
+    >>> ax.get_xlabel()
+    'level'
+    """
     results = results_of(data)
     cells = [cell for cell in results.cells if has_levels(cell)] or results.cells
     canvas = _canvas(ax, results, cells)
@@ -223,7 +270,15 @@ def with_sets(results: Results) -> Results:
 
 
 def coverage(data: Data, ax: Axes, option: str | None = None) -> None:
-    """Coverage with binomial intervals, against `option` or else with a row for each cell."""
+    """Coverage with binomial intervals, against `option` or else with a row for each cell.
+
+    >>> import matplotlib.figure, ucljax
+    >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+    >>> ax = matplotlib.figure.Figure().subplots()
+    >>> ucljax.report.coverage(data, ax)
+    >>> ax.get_xlabel()
+    'share of seeds that kept coverage'
+    """
     results = with_sets(results_of(data))
     if not results.cells:
         raise ValueError("no cell has confidence sets, so there is no coverage to draw")

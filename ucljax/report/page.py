@@ -93,6 +93,14 @@ def write_report(
 
     Returns:
         The statistics.
+
+    Example:
+        >>> import tempfile, ucljax
+        >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = ucljax.report.write_report(data.sel(d=2), folder)
+        ...     Path(folder, "report.html").exists()
+        True
     """
     results = results_of(data, epsilon)
     found = statistics(results)

@@ -145,7 +145,10 @@ def renamed(data: xr.Dataset, agents: Mapping[str, str]) -> xr.Dataset:
     """The dataset, with other names for some of its agents in every figure and table.
 
     Example:
-        `renamed(data, {"my_agents:weighted": "Weighted", "upac-uclk": "UPAC-UCLK"})`
+        >>> import ucljax
+        >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+        >>> ucljax.report.renamed(data, {"upac-uclk": "UPAC-UCLK"}).attrs["agent_names"]
+        '{"upac-uclk": "UPAC-UCLK"}'
     """
     names = {name: name for name in np.unique(data["agent"]).tolist()}
     for name in agents.keys() - names.keys():

@@ -97,6 +97,12 @@ def statistics(data: xr.Dataset | Results, *, epsilon: float | None = None) -> d
     Args:
         data: from `load` or `sweep`, or a selection of it.
         epsilon: the ε of N_ε; by default the smallest at which the most cells can be fitted.
+
+    Example:
+        >>> import ucljax
+        >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+        >>> [cell["seeds"] for cell in ucljax.report.statistics(data)["cells"]]
+        [4, 4]
     """
     results = results_of(data, epsilon)
     _, names = labels(results, [cell.options for cell in results.cells] + results.unstarted)

@@ -253,7 +253,14 @@ def _current(store: Store) -> xr.Dataset:
 
 
 def load(path: str | Path) -> xr.Dataset:
-    """Open a store, finished or not, or its netCDF file alone. Runs that are missing are NaN."""
+    """Open a store, finished or not, or its netCDF file alone. Runs that are missing are NaN.
+
+    >>> import tempfile, ucljax
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = ucljax.sweep("hard", d=2, seeds=4, rounds=100, out=folder, progress=False)
+    ...     ucljax.load(folder)["mistakes"].dims
+    ('seed', 'round', 'epsilon')
+    """
     store = Store(Path(path))
     if not store.folder.is_file():
         data = _current(store)

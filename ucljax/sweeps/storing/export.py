@@ -25,6 +25,14 @@ def export_csv(data: xr.Dataset, path: str | Path, *, last: bool = False) -> Non
         data: from `load` or `sweep`.
         path: the file to write.
         last: only each cell's last round, as in a report.
+
+    Example:
+        >>> import tempfile, ucljax
+        >>> data = ucljax.sweep("hard", d=[2, 3], seeds=4, rounds=100, progress=False)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ucljax.export_csv(data, path := Path(folder, "last.csv"), last=True)
+        ...     len(path.read_text().splitlines()) == 1 + 2 * 4 * data.sizes["epsilon"]
+        True
     """
     cells = sorted(slots(data), key=lambda slot: slot[0])
     data = data.drop_dims("level", errors="ignore").assign_coords(family=data.attrs["family"])
