@@ -56,24 +56,20 @@ def compare(repeats, family, options, seeds, rounds):
     keys = jax.random.split(jax.random.key(0), max(seeds // cores, 1))
     agent, models = cell.agent(), cell.models(jnp.arange(len(keys)))
 
-    def share_of_rate(batch):
-        _, taken = timed(repeats, jax.jit(batch), keys, models)
-        return ratios(len(keys) * rounds * cores / rate, taken)
+    def seconds(one_seed):
+        return timed(repeats, jax.jit(jax.vmap(one_seed)), keys, models)[1]
 
     def simulate(key, mdp):
         return ucljax.simulate(key, mdp, agent, rounds, None, cell.leap, cell.rollout or "policy")
 
-    def mapped(*batch):
-        return jax.lax.map(lambda seed: scan(*seed), batch)
-
     scan, playable = functools.partial(own_scan, agent, rounds), not (cell.leap or cell.rollout)
+    simulated = seconds(simulate)
     return {
         "case": " ".join([family, *flags[1:]]),
         "command line, rounds/s": [line["rounds_per_second"] for line in lines],
         "sweep": ratios(seeds * rounds / rate, swept),
-        "vmap(simulate)": share_of_rate(jax.vmap(simulate)),
-        "own scan, vmap": share_of_rate(jax.vmap(scan)) if playable else "n/a",
-        "own scan, lax.map": share_of_rate(mapped) if playable else "n/a",
+        "vmap(simulate)": ratios(len(keys) * rounds * cores / rate, simulated),
+        "own scan, over that": ratios(simulated, seconds(scan)) if playable else "n/a",
     }
 
 

@@ -1,6 +1,7 @@
 """The examples in the docs run."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -30,3 +31,14 @@ def test_the_study_file(tmp_path, capsys):
     lines = run_json(capsys, tmp_path / "study.toml", "--seeds", 2)
     assert [line["config"]["separation"] for line in lines] == [0.05, 0.005, 0.001]
     assert (tmp_path / "results" / "results.nc").exists()
+
+
+def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("tutorial.py").write_text("\n".join(blocks("docs/tutorial.md", "python")), "utf-8")
+    found = runpy.run_path("tutorial.py")
+    assert (found["seen"].mistakes == found["run"].mistakes).all()
+    assert found["last"]["covered"].all()
+    published, weighted = found["last"]["mistakes"].mean("seed")
+    assert 50 < published / weighted < 200
+    assert {path.name for path in tmp_path.glob("*.png")} == {"ellipses.png", "mistakes.png"}

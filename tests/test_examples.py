@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import jax
+import pytest
 
 import ucljax
 from examples import rmax, span_weighted
@@ -44,6 +45,7 @@ def test_own_loop(capsys):
     assert abs(rewards[:, -1000:].mean() - odds**5 / sum(odds**k for k in range(6))) < 0.03
 
 
+@pytest.mark.long
 def test_an_agent_with_features_sweeps_leaps_and_covers(capsys):
     assert len((EXAMPLES / "span_weighted.py").read_text().splitlines()) <= 40
     command = shlex.split(span_weighted.__doc__.split("ucljax run")[1].split("\n\n")[0])

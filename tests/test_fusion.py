@@ -1,5 +1,7 @@
 """A CPU's speed rests on XLA compiling the whole loop of ticks to one function."""
 
+import re
+
 import jax
 import pytest
 
@@ -44,3 +46,16 @@ def test_it_is_the_attribute_that_makes_it_so(attribute, monkeypatch, tmp_path):
     play = forms.seed_kernel(lambda carry, until: play_until(*carry, until).progress)
     operations = dispatched(lambda: play(carry, 20), tmp_path)
     assert (len(operations) == 1) == (attribute == "xla_cpu_small_call"), operations
+
+
+def test_a_step_of_many_seeds_is_one_operation_and_copies_no_stack(tmp_path):
+    task, agent = small().task, ucljax.upac_uclk(0.05)
+    states = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * 500), agent.init(KEY, task))
+
+    def rounds(state):
+        return jax.lax.fori_loop(0, 4, lambda t, s: agent.update(s, task, t, 0, 1)[0], state)
+
+    compiled = jax.jit(jax.vmap(rounds), donate_argnums=0).lower(states).compile()
+    assert not re.search(r"f64\[500,40,3,3,1\]\S* copy", compiled.as_text())
+    fresh = [jax.tree.map(jax.numpy.copy, states) for _ in range(2)]
+    assert len(dispatched(lambda: compiled(fresh.pop()), tmp_path)) < 100

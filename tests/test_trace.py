@@ -40,6 +40,7 @@ def test_a_trace_agrees_with_numpy_and_with_simulate():
         twin.plan()
 
 
+@pytest.mark.long
 def test_a_leaping_trace_has_simulates_checkpoints():
     mdp, agent = hard(KEY, d=3), ucljax.upac_uclk()
     arguments = KEY, mdp, agent, 10**12, [0.1], 0.05
