@@ -53,7 +53,7 @@ SPEED = [
     models.known_support,
     reports.report,
 ]
-ACCURACY = [accuracy.leap_bias, accuracy.planner_effects, accuracy.gaps]
+ACCURACY = [accuracy.leap_bias, accuracy.planner_effects, accuracy.gaps, accuracy.quantiles]
 OTHERS = [release.release, gpu.kernels, h100.h100, h100.h100_others]
 AGREEMENT_TESTS = "agree or enumeration or true_maximum"
 

@@ -17,10 +17,10 @@ def leap_bias(repeats):
         ("hard", 3, 0.1, 8192, 10_000),
         ("hard", 3, 1.0, 256, 500_000),
     ]:
-        options = {"d": d, "radius_scale": scale, "seeds": seeds, "rounds": rounds}
+        options = {"d": d, "radius_scale": scale, "seeds": seeds, "rounds": rounds, "gap": "policy"}
         data = ucljax.sweep(family, leap=[0, *LEAPS], epsilon=0.1, progress=False, **options)
         last = data.isel(round=-1, epsilon=0)
-        for label, totals in [("N_0.1", last["mistakes"]), ("regret", last["regret"])]:
+        for label, totals in [("policy count", last["mistakes"]), ("regret", last["regret"])]:
             yield {"family": family, "radius scale": scale, "rounds": rounds, "of": label} | {
                 f"η = {leap}": excess(totals.sel(leap=leap), totals.sel(leap=0)) for leap in LEAPS
             }
@@ -53,22 +53,38 @@ def planner_effects(repeats):
 
 
 def gaps(repeats):
-    """The rollout gap's excess over the policy gap on the same trajectories, in percent."""
+    """N_ε by default, with 1,024 seeds, beside the policy count and a heavily probed reference."""
     for family, d, scale, rounds, leap in [
-        ("mixture", 4, 0.1, 10**5, 0),
-        ("mixture", 4, 0.1, 10**5, 0.05),
-        ("mixture", 4, 1.0, 10**8, 0.05),
-        ("hard", 3, 1.0, 10**6, 0),
-        ("hard", 3, 1.0, 10**6, 0.05),
-        ("hard", 3, 1.0, 10**9, 0.05),
+        ("hard", 3, 0.1, 10**4, 0),
+        ("hard", 3, 1.0, 10**5, 0),
+        ("hard", 3, 1.0, 10**12, 0.05),
+        ("mixture", 4, 0.1, 10**4, 0),
+        ("mixture", 4, 1.0, 10**12, 0.05),
     ]:
-        options = {"d": d, "radius_scale": scale, "rounds": rounds, "leap": leap, "seeds": 128}
-        study = {"gap": "rollout", "epsilon": [0.01, 0.1, 1], "rollout_probes": 8}
-        last = ucljax.sweep(family, progress=False, **study, **options).isel(round=-1)
-        row = {"family": family, "radius scale": scale, "rounds": rounds, "η": leap}
-        for epsilon in study["epsilon"]:
-            at = last.sel(epsilon=epsilon)
-            undecided = (at["mistakes_high"] - at["mistakes_low"]).mean() / at["mistakes"].mean()
-            change = excess(at["mistakes"], at["policy_mistakes"])
-            row[f"N_{epsilon}"] = f"{change} ({float(undecided):.0%} undecided)"
-        yield row | {"regret": excess(last["regret"], last["policy_regret"])}
+        options = {"d": d, "radius_scale": scale, "rounds": rounds, "leap": leap}
+        options |= {"epsilon": [0.01, 0.1], "seeds": 1024}
+        plain, ours = (product(family, gap=gap, **options)[0] for gap in ("policy", "theorem"))
+        heavy = {"gap": "rollout", "rollout_forks": 64, "rollout_probes": 2, "seeds": 128}
+        (reference,) = product(family, **options | heavy)
+        row = {"family": family, "radius scale": scale, "rounds": float(rounds), "η": leap}
+        row["time"] = plain["rounds_per_second"] / ours["rounds_per_second"]
+        for i, epsilon in enumerate(options["epsilon"]):
+            mean, error = ours["mean_n_epsilon"][i], ours["n_epsilon_standard_error"][i]
+            row[f"N_{epsilon} over the policy count"] = mean / ours["mean_mistakes"][i]
+            row[f"its standard error at {epsilon}"] = f"{error / mean:.1%}"
+            row[f"the reference's at {epsilon}"] = (
+                reference["mean_n_epsilon"][i] / reference["mean_policy_mistakes"][i]
+            )
+        yield row
+
+
+def quantiles(repeats):
+    """The scaled 95% quantile of N_ε over that of the same 200 runs, each probed densely."""
+    for family, d in [("hard", 3), ("mixture", 4)]:
+        options = {"d": d, "radius_scale": 0.1, "rounds": 10**4, "epsilon": [0.01, 0.1]}
+        dense = {"gap": "rollout", "rollout_forks": 16, "rollout_probes": 16, "seeds": 200}
+        last = ucljax.sweep(family, progress=False, **options, **dense).isel(round=-1)
+        theorem, policy = last["n_epsilon"], last["policy_mistakes"]
+        scaled = policy.quantile(0.95, "seed") * theorem.mean("seed") / policy.mean("seed")
+        ratio = (scaled / theorem.quantile(0.95, "seed")).values
+        yield {"family": family, "ε = 0.01": float(ratio[0]), "ε = 0.1": float(ratio[1])}

@@ -44,8 +44,11 @@ def timed(repeats, function, *arguments):
 
 
 def product(family, **options):
-    """The lines of `ucljax run --json`, in this process. Warm-up is in `compile_seconds`."""
-    with open_job(Study.parse({"family": family, **options})) as job:
+    """The lines of `ucljax run --json`, in this process. Warm-up is in `compile_seconds`.
+
+    Here and in `command`, speed is that of the policy count unless a gap is named.
+    """
+    with open_job(Study.parse({"family": family, "gap": "policy", **options})) as job:
         run_with_progress(job, shown=False)
         return outcomes(job)
 
@@ -59,7 +62,8 @@ def rates(repeats, family, **options):
 def command(*arguments, verb="run"):
     """The seconds, peak bytes and JSON lines of a command in a process of its own."""
     began = time.perf_counter()
-    call = [sys.executable, "-m", "ucljax", verb, *map(str, arguments), "--json"]
+    policy = ["--gap=policy"] * (verb == "run")
+    call = [sys.executable, "-m", "ucljax", verb, *policy, *map(str, arguments), "--json"]
     printed = subprocess.run([sys.executable, "-c", _PEAK, *call], capture_output=True, check=True)
     *lines, peak = map(json.loads, printed.stdout.splitlines())
     return time.perf_counter() - began, peak * 1024, lines

@@ -56,41 +56,20 @@ def test_equals_exact_enumeration():
         assert abs(gap - policy_gap) > 10 * error, "learning must matter here"
 
 
-def test_equals_the_policy_gap_once_learning_has_stopped():
+def test_probes_add_nothing_once_learning_has_stopped():
     frozen = ucljax.upac_uclk(0.0, ridge=1e40)
     runs = jax.vmap(lambda key: ucljax.simulate(key, MDP, frozen, 1000, [0.2], gap="rollout"))(
-        keys(200)
+        keys(20)
     )
     assert runs.policy_mistakes[:, -1].mean() > 100
-    assert_array_equal(runs.mistakes_low, runs.mistakes_high)
-    # Every round is probed at first. Later, the sampling error is as large as the run says.
-    early = np.asarray(runs.rounds[0] <= 13)
-    assert_array_equal(runs.mistakes[:, early], runs.policy_mistakes[:, early])
-    assert_allclose(runs.regret[:, early], runs.policy_regret[:, early])
-    for ours, exact, errors in [
-        (runs.mistakes, runs.policy_mistakes, runs.mistakes_error),
-        (runs.regret, runs.policy_regret, runs.regret_error),
-    ]:
-        differences = (ours - exact)[:, -1]
-        assert abs(differences.mean()) < 4 * differences.std() / np.sqrt(200)
-        assert_allclose(differences.std(), np.sqrt(np.mean(errors[:, -1] ** 2)), rtol=0.25)
+    for estimate in (runs.n_epsilon, runs.mistakes, runs.mistakes_low, runs.mistakes_high):
+        assert_array_equal(estimate, runs.policy_mistakes)
+    assert_allclose(runs.regret, runs.policy_regret)
 
 
-def test_a_leaping_run_has_the_gaps_of_one_that_plays_every_round():
-    # Late in a run the agent switches often, which forks miss if they start from a long epoch.
-    mdp, agent = hard(KEY, d=3), ucljax.upac_uclk(0.3)
-
-    @jax.jit
-    def mistakes(leap):
-        def run(key):
-            return ucljax.simulate(key, mdp, agent, 10**6, [0.01], leap, ucljax.Rollout(forks=8))
-
-        runs = jax.vmap(run)(keys(16))
-        return runs.mistakes[:, -1].mean(), runs.policy_mistakes[:, -1].mean()
-
-    (leaping, _), (plain, policy) = mistakes(0.05), mistakes(1e-12)
-    assert plain > 2 * policy
-    assert_allclose(leaping, plain, rtol=0.12)
+def test_a_leaping_carry_has_no_gap_of_one_round():
+    with pytest.raises(ValueError, match="leap=0"):
+        ucljax.rollout_gap(KEY, ucljax.start(KEY, MDP, AGENT, leap=0.05))
 
 
 def test_pausing_changes_nothing():
@@ -110,7 +89,7 @@ def test_a_sweep_probes_the_policy_run_and_extends(tmp_path):
         data = sweep(rounds=300, gap="rollout")
         sweep(rounds=90, gap="rollout", out=tmp_path)
         xr.testing.assert_equal(sweep(rounds=300, gap="rollout", out=tmp_path), data)
-    assert_array_equal(data["policy_mistakes"], sweep(rounds=300)["mistakes"])
+    assert_array_equal(data["policy_mistakes"], sweep(rounds=300, gap="policy")["mistakes"])
     assert (data["mistakes_low"] <= data["mistakes"]).all()
     assert (data["mistakes"] <= data["mistakes_high"]).all()
     assert (data["mistakes_high"] <= data["round"]).all()

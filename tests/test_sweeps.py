@@ -182,7 +182,8 @@ def test_faults_reach_python_callers_as_warnings():
 def test_the_forecast_sees_past_the_fixed_cost_of_a_call(call_cost):
     now, played = 0.0, 0
     trial = Trial(
-        Chunk(SimpleNamespace(rollout=None, leap=0), (range(100),), 100, rounds=10**9), lambda: now
+        Chunk(SimpleNamespace(fixed_probes=False, leap=0), (range(100),), 100, rounds=10**9),
+        lambda: now,
     )
     for reached in checkpoints(10**9):  # at 1 µs a round and seed
         now, played = now + call_cost + 1e-4 * (reached - played), reached

@@ -1,6 +1,7 @@
 """`ucljax run`."""
 
 import json as jsonlib
+import shlex
 import sys
 from typing import Any
 
@@ -14,6 +15,20 @@ def _flag(options: dict[str, Any], name: str) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false without quotes, got {value!r}")
     return value
+
+
+def _remedy(source: str, options: dict[str, Any], study: Study) -> str | None:
+    """The same command, going on until its counts settle. None if this one went as far as any."""
+    kept = {k: v for k, v in options.items() if k not in ("rounds", "max_rounds", "shard")}
+    if study.leap == (0,) and study.dtype == "float64":
+        kept["leap"] = "0.05"
+    elif study.until_settled and not study.max_rounds:
+        return None
+    words = ["ucljax", "run", source]
+    for name, values in (kept | {"rounds": "auto"}).items():
+        for value in values if isinstance(values, list) else [values]:
+            words += [f"--{name.replace('_', '-')}", value]
+    return shlex.join(words)
 
 
 def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any) -> int:
@@ -47,7 +62,7 @@ def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any
         for summary in summaries:
             print(jsonlib.dumps(summary))
     else:
-        tables.print_summaries(summaries)
+        tables.print_summaries(summaries, _remedy(source, options, study))
     for label, summary in zip(tables.labels(summaries), summaries, strict=True):
         for warning in summary["warnings"]:
             print(f"ucljax: warning: {label}: {warning}", file=sys.stderr)

@@ -45,30 +45,56 @@ def labels(summaries: list[Summary]) -> list[str]:
     return [", ".join(f"{n} = {c.get(n)}" for n in swept) or c["family"] for c in configs]
 
 
+def _by_epsilon(summary: Summary) -> dict[str, list[str]]:
+    """The counts, under their headings. N_ε is the theorem's, and nothing else is."""
+    settled, quantile = summary["settled"], f"{100 * summary['quantile_level']:.4g}% quantile"
+    exact = summary.get("mean_policy_mistakes") or summary["mean_mistakes"]
+    policy = {
+        "policy count": list(map(_estimate, exact, summary["policy_standard_error"], settled))
+    }
+    unknown = [None] * len(settled)
+    if summary["config"]["gap"] == "policy":
+        quantiles = map(_estimate, summary["quantile_mistakes"], unknown, settled)
+        return policy | {f"its {quantile}": list(quantiles)}
+
+    means, tails = [], []
+    names = ["mean_n_epsilon", "n_epsilon_standard_error", "n_epsilon_low", "n_epsilon_high"]
+    names += ("quantile_n_epsilon", "n_epsilon_resolved", "mean_mistakes_low", "mean_mistakes_high")
+    columns = (summary.get(name) or unknown for name in names)
+    for steady, mean, error, low, high, tail, resolved, *undecided in zip(
+        settled, *columns, strict=True
+    ):
+        if resolved or mean is None:
+            means.append(_estimate(mean, error, steady))
+            tails.append(_estimate(tail, None, steady))
+        else:
+            means.append(_range(low, high, steady))
+            tails.append(
+                _range(tail * low / mean, tail * high / mean, steady) if tail and mean else "n/a"
+            )
+        if undecided[0] is not None:
+            means[-1] += f"\n({_range(undecided[0], undecided[1], True)})"
+    return {"N_ε": means, f"its {quantile}": tails} | policy
+
+
+def _range(low: float | None, high: float | None, settled: bool) -> str:
+    ends = (_number(end and float(f"{end:.2g}")) for end in (low, high))
+    return "too few probes" if low is None else ("" if settled else "≥ ") + " to ".join(ends)
+
+
 def _rows(summary: Summary) -> dict[str, str]:
-    counts = zip(
-        *(summary[k] for k in ("epsilons", "mean_mistakes", "standard_error", "settled")),
-        strict=True,
-    )
     suboptimal = (
         summary[k] for k in ("mean_suboptimal", "suboptimal_standard_error", "suboptimal_settled")
     )
-    mistakes = [_estimate(*count) for _, *count in counts]
-    if "mean_mistakes_low" in summary:
-        ranges = zip(summary["mean_mistakes_low"], summary["mean_mistakes_high"], strict=True)
-        mistakes = [
-            f"{count}\n({_number(low)} to {_number(high)})"
-            for count, (low, high) in zip(mistakes, ranges, strict=True)
-        ]
+    approximations = (summary["approximation"], summary.get("n_epsilon_approximation"))
     return {
-        **{f"N_ε, ε = {e:.6g}": n for e, n in zip(summary["epsilons"], mistakes, strict=True)},
         "suboptimal rounds": _estimate(*suboptimal),
         "smallest gap": _number(summary["mean_smallest_gap"]),
         _DISTANCE: _number(summary["mean_distance_from_span"]),
         "regret": _estimate(summary["mean_regret"], summary["regret_standard_error"]),
         "coverage": "n/a" if summary["coverage"] is None else f"{summary['coverage']:.2%}",
         _EMPTY_SETS: _number(summary["empty_sets"]),
-        "approximation": summary["approximation"] or "none",
+        "approximation": "\n".join(filter(None, approximations)) or "none",
         "faults": "SEE WARNING" if summary["warnings"] else "none",
         "device": summary["device"],
         "rounds per second": _number(summary["rounds_per_second"]),
@@ -76,8 +102,11 @@ def _rows(summary: Summary) -> dict[str, str]:
     }
 
 
-def print_summaries(summaries: list[Summary]) -> None:
-    """A table with a column per cell, continued below where the terminal is too narrow."""
+def print_summaries(summaries: list[Summary], remedy: str | None) -> None:
+    """A table with a column per cell, continued below where the terminal is too narrow.
+
+    `remedy` is the command that would settle its lower bounds, if there is one.
+    """
     if not summaries:
         return
     console = Console(markup=False, highlight=False, emoji=False)
@@ -90,16 +119,51 @@ def print_summaries(summaries: list[Summary]) -> None:
         table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for name in names[first : first + across]:
             table.add_column(name.replace(", ", "\n"), justify="right", overflow="fold")
-        columns = [_rows(summary) for summary in summaries[first : first + across]]
+        shown = summaries[first : first + across]
+        for sections in zip(*(_by_epsilon(summary).items() for summary in shown), strict=True):
+            headings, counts = zip(*sections, strict=True)
+            table.add_row(
+                headings[0] if len(set(headings)) == 1 else "its 1−δ quantile", style="bold"
+            )
+            for epsilon, *entries in zip(shown[0]["epsilons"], *counts, strict=True):
+                table.add_row(f"  ε = {epsilon:.6g}", *entries)
+        table.add_section()
+        columns = [_rows(summary) for summary in shown]
         for row in columns[0]:
             if any(column[row] != _HIDDEN_IF.get(row) for column in columns):
                 table.add_row(row, *(column[row] for column in columns))
         console.print(table)
-    console.print("Means over seeds ± one standard error. ≥ marks a lower bound: the count grew by")
-    console.print("1% or more in the last decade of rounds, so it has not settled.")
-    if "mean_mistakes_low" in summaries[0]:
-        console.print("In brackets: the count if every rollout within two standard errors of ε")
-        console.print("is decided one way, or the other.")
+    for note in _notes(summaries):
+        console.print(note)
+    if not all(all(summary["settled"]) or summary["broken_seeds"] for summary in summaries):
+        console.print(
+            "To settle them:" if remedy else "They had not settled at the last round possible."
+        )
+        console.print(*filter(None, [remedy]), soft_wrap=True, end="\n" if remedy else "")
+
+
+def _notes(summaries: list[Summary]) -> list[str]:
+    def marks(name: str) -> set[bool]:
+        return {mark for summary in summaries for mark in summary.get(name, ())}
+
+    notes = {
+        "Means over seeds ± one standard error. The policy count holds each round's policy for "
+        "ever, and is exact.": True,
+        "N_ε, the theorem's count, is for the agent that goes on learning. It adds a correction "
+        "from probed rounds.": marks("n_epsilon_resolved"),
+        "Its quantile is the policy count's, scaled by the ratio of the means, where one seed's "
+        "estimate is too noisy.": True in marks("quantile_is_scaled"),
+        "A range is a 95% interval, where probes were too few for a number; add seeds.": (
+            False in marks("n_epsilon_resolved")
+        ),
+        "In brackets: the count if every rollout within two standard errors of ε is decided one "
+        "way, or the other.": "mean_mistakes_low" in summaries[0],
+        "≥ marks a lower bound: the count still grew by 1% in the last decade of rounds, or some "
+        "seed still has that much to learn.": not all(
+            all(summary["settled"]) and summary["suboptimal_settled"] for summary in summaries
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def outlook(job: Job) -> Summary:

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Integer, PRNGKeyArray
 
 from ucljax.core.forms import seed_kernel
-from ucljax.core.precision import checked, is_traced, real
+from ucljax.core.precision import checked, is_traced, precision_of, real
 from ucljax.core.streams import Stream, stream_of, substream, uniform, uniform_pairs
 from ucljax.envs.tasks import (
     checked_gamma,
@@ -173,6 +173,12 @@ def hard(
         lambda delta: (delta > 0) & (delta <= widest * (1 + 1e-6)),
         "above 0 and at most min(gamma, 1 - gamma)",
     )
+    # A single wrong sign costs 2γH/(1 + 2γ) times Δ/(d−1), which must be clear of rounding.
+    kind = jax.dtypes.canonicalize_dtype(dtype)
+    least = precision_of(kind).negligible * (d - 1) * (1 + 2 * discount) / discount
+    if not is_traced(least):
+        rule = f"at least {np.max(least):.1e}, or {kind} cannot tell its gaps from rounding"
+        separation = checked("separation", separation, lambda delta: delta >= least, rule)
     return knowing_gamma(_hard(key, real(separation), real(discount), d=d, dtype=dtype), gamma)
 
 

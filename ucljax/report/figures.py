@@ -105,14 +105,16 @@ def mistakes_against_epsilon(data: Data, ax: Axes) -> None:
     canvas.explain("mean", ls="-")
     for index, cell in enumerate(results.cells):
         canvas.curve(index, x, cell.curves[results.count].at(np.s_[-1, order]))
-        if np.isfinite(cell.quantile.value).any():
-            canvas.curve(index, x, cell.quantile.at(order), line="--")
+        if np.isfinite((quantile := cell.quantile(results.count)).value).any():
+            canvas.curve(index, x, quantile.at(order), line="--")
             canvas.explain("1−δ quantile", ls="--")
         if results.count == "mistakes" and ROLLOUT_RANGE[0] in cell.curves:
             low, high = (cell.curves[end].value[-1, order] for end in ROLLOUT_RANGE)
             canvas.ends(index, x, low, high, _RANGE)
     if any(len(cell.seeds) * cell.delta < 1 - 1e-9 for cell in results.cells):
         canvas.notes.append("Too few seeds for a quantile.")
+    elif results.names[results.count] == "N_ε" and any(c.mostly_noise.any() for c in results.cells):
+        canvas.notes.append("Quantiles are the policy count's, scaled by the ratio of the means.")
     canvas.guides = [_INVERSE_SQUARE]
     canvas.finish("ε", _name(results, results.count, at_epsilon=False))
 

@@ -13,13 +13,13 @@ import xarray as xr
 from ucljax.sweeps.describing.study import Axes
 from ucljax.sweeps.intervals import LEAST_BOOTSTRAP_SEEDS
 from ucljax.sweeps.storing.grid import AXES, slots
-from ucljax.sweeps.summary import ROLLOUT_RANGE, TOTALS, Cell, Options, reduced
+from ucljax.sweeps.summary import TOTALS, Cell, Options, reduced
 
 COUNTS = ("n_epsilon", "mistakes")
 NEAR_ZERO = 10  # rounds a seed: a smaller count is set by its first few rounds, and by no law
 
 _REQUIRED = (*TOTALS, "plans", "smallest_gap", "level_samples")
-_READ = (*_REQUIRED, *ROLLOUT_RANGE, "unconverged_plans", "overflow", "empty_sets", "covered")
+_UNREAD = ("ok", "active_levels", "sweeps", "regret_error")
 _BYTES_AT_ONCE = 2**27
 
 Item = TypeVar("Item", bound=Any)
@@ -75,7 +75,8 @@ def unfit(cell: Cell, quantity: str) -> str | None:
     """Why a total must stay out of fits, if it must."""
     mean = cell.mean(quantity)
     faint = mean.value < NEAR_ZERO or (mean.low <= 0 and len(cell.seeds) >= LEAST_BOOTSTRAP_SEEDS)
-    return cell.unfit(quantity) or ("near zero" if faint else None)
+    vague = quantity == "n_epsilon" and not cell.broken_seeds and not cell.resolved[cell.column]
+    return cell.unfit(quantity) or ("near zero" if faint else "too few probes" if vague else None)
 
 
 def _cells(data: xr.Dataset) -> Iterator[tuple[Options, Cell | None]]:
@@ -170,13 +171,16 @@ def results_of(data: xr.Dataset | Results, epsilon: float | None = None) -> Resu
         if name not in data.dims:
             raise ValueError(f"the dataset has no dimension {name!r}; select from it with a list")
     manifest = json.loads(data.attrs.get("study", "{}"))
-    found = list(_cells(data[[name for name in data.data_vars if name in _READ]]))
+    found = list(_cells(data[[name for name in data.data_vars if name not in _UNREAD]]))
     cells, unstarted = [cell for _, cell in found if cell], [own for own, cell in found if not cell]
     if not cells:
         raise ValueError("no run has reached a checkpoint yet, so there is nothing to report")
     epsilons = data["epsilon"].values
-    count, rollouts = "mistakes", data.attrs.get("gap") == "rollout"
-    names = {"mistakes": "N_ε" if rollouts else "policy count", "suboptimal": "suboptimal rounds"}
+    rollouts = data.attrs.get("gap") == "rollout"
+    probed = all(cell.broken_seeds or cell.probed_seeds == len(cell.seeds) for cell in cells)
+    count = "n_epsilon" if probed and not rollouts and "n_epsilon" in data else "mistakes"
+    names = {count: "N_ε"} | {"mistakes": "N_ε" if rollouts else "policy count"}
+    names["suboptimal"] = "suboptimal rounds"
     names["regret"] = "regret (estimated)" if rollouts else "regret"
     column = _column(cells, count, epsilons, epsilon)
     for cell in cells:

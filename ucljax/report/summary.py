@@ -31,7 +31,14 @@ def _row(results: Results, cell: Cell, label: str) -> dict[str, Any]:
         "broken_seeds": cell.broken_seeds,
         "smallest_gap": cell.gap,
         **{name: cell.mean(name)._asdict() for name in results.names},
-        "mistakes_quantile": {"level": 1 - cell.delta, **cell.quantile.at(cell.column)._asdict()},
+        **{
+            f"{name}_quantile": {
+                "level": 1 - cell.delta,
+                **cell.quantile(name).at(cell.column)._asdict(),
+            }
+            for name in (results.count, "mistakes")
+        },
+        "resolved": not cell.probed_seeds or cell.resolved[cell.column],
         **{name: cell.mean(name).value for name in ROLLOUT_RANGE if name in cell.curves},
         "coverage": _coverage(cell),
     }
@@ -46,10 +53,20 @@ def _approximations(results: Results) -> list[str]:
             "rollout within its noise of ε is decided one way or the other. Suboptimal rounds are "
             "those of the policy gap."
         )
+    elif results.count == "n_epsilon":
+        found.append(
+            "N_ε is the theorem's count: the exact policy count, which holds each round's policy "
+            "for ever, plus a correction from probed rounds. Intervals include the probes' noise."
+        )
     else:
         found.append(
             "The policy count stands in for N_ε, which some or all of these runs lack. It takes "
             "the round's policy, held for ever, for the agent's own, and can be several times less."
+        )
+    if any(cell.probed_seeds and cell.mostly_noise.any() for cell in results.cells):
+        found.append(
+            "One seed's N_ε is mostly probing noise, so its quantile is that of the policy count, "
+            "scaled by the ratio of the two means."
         )
     return found
 
@@ -65,6 +82,9 @@ def _notices(results: Results, cell: Cell) -> list[str]:
         ),
         "Not settled: some counts are lower bounds, and stay out of fits": (
             "not settled" in map(cell.unfit, (results.count, "suboptimal"))
+        ),
+        "Too few probes to resolve N_ε, so only its range is given; add seeds": (
+            cell.probed_seeds and not cell.broken_seeds and not cell.resolved[cell.column]
         ),
         "Too few seeds for the 1−δ quantile, which needs 1/δ": no_quantile,
         "Too few seeds to bound the 1−δ quantile from above, which needs about 3.7/δ": (

@@ -15,10 +15,11 @@ from ucljax.core.precision import USE_FLOAT64, checked, counter, is_traced, prec
 from ucljax.core.streams import stream_of, uniform
 from ucljax.mdp.model import MDP
 from ucljax.mdp.values import solve
-from ucljax.simulation import leaps, rollouts
+from ucljax.simulation import leaps, rollouts, strata
 from ucljax.simulation.chains import cumulative, pick
 from ucljax.simulation.loop import play_until
-from ucljax.simulation.rollouts import GapEstimate, Rollout
+from ucljax.simulation.probes import probe_until
+from ucljax.simulation.rollouts import GAPS, GapEstimate, Rollout
 from ucljax.simulation.tally import empty_tally
 from ucljax.simulation.ticks import Progress, Setup
 from ucljax.simulation.world import World
@@ -80,9 +81,9 @@ def start(
         raise ValueError(f"epsilons must be a flat list of at least one number, got {epsilons}")
     listed = checked("epsilons", listed, lambda e: (e > 0) & (e < np.inf), "positive and finite")
     agent.check(task.gamma, task.dtype, listed.min() / xp.asarray(task.units.scale))
-    if not isinstance(gap, Rollout) and gap not in ("policy", "rollout"):
-        raise ValueError(f"gap must be policy, rollout or a Rollout, got {gap!r}")
-    rollout = {"policy": None, "rollout": Rollout()}[gap] if isinstance(gap, str) else gap
+    if not isinstance(gap, Rollout) and gap not in GAPS:
+        raise ValueError(f"gap must be policy, theorem, rollout or a Rollout, got {gap!r}")
+    rollout = GAPS[gap] if isinstance(gap, str) else gap
     eta = checked_leap(leap, task.dtype, task.states, agent)
     return _start(key, mdp, agent, listed, eta, rollout)
 
@@ -108,9 +109,10 @@ def _start(key: Array, mdp: MDP, agent: Agent, epsilons: Array, leap: Any, rollo
         plans=counter(),
         sweeps=counter(),
         unconverged=counter(),
-        probes=rollouts.no_probes(thresholds) if rollout else None,
+        probes=None,
     )
-    return Carry(Setup(mdp, agent, world, epsilons, thresholds, leap, rollout), progress)
+    setup = Setup(mdp, agent, world, epsilons, thresholds, leap, rollout)
+    return Carry(setup, progress._replace(probes=rollout and strata.no_probes(setup, progress)))
 
 
 def advance(carry: Carry, until: ArrayLike, max_sweeps: ArrayLike | None = None) -> Carry:
@@ -128,13 +130,18 @@ def _advance(setup: Setup, progress: Progress, until: Array, max_sweeps: Any) ->
     until = jnp.minimum(until, precision_of(setup.thresholds.dtype).max_rounds)
     if setup.rollout is None:
         return play_until(setup, progress, until, max_sweeps).progress
-    return rollouts.probe_until(setup, progress, until, max_sweeps)
+    return probe_until(setup, progress, until, max_sweeps)
 
 
 def rollout_gap(key: PRNGKeyArray, carry: Carry, rollout: Rollout | None = None) -> GapEstimate:
-    """The rollout gap of a run's coming round, in the user's units, with its standard error."""
-    estimate, _ = _fork(*carry, rollout or Rollout(), stream_of(key))
+    """The theorem's gap of a run's coming round, in the user's units, with its standard error."""
+    if carry.setup.leap is not None:
+        raise ValueError(
+            "rollout_gap needs a run with leap=0: an epoch ends where the agent would never be. "
+            'For the count of a leaping run, start it with gap="theorem"'
+        )
+    estimate = _gap_ahead(*carry, rollout or Rollout(), stream_of(key))
     return GapEstimate(*(carry.setup.mdp.task.units.scale * part for part in estimate))
 
 
-_fork = seed_kernel(rollouts.fork)
+_gap_ahead = seed_kernel(rollouts.gap_ahead)

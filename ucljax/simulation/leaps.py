@@ -1,5 +1,8 @@
 """Epochs: many rounds of a frozen policy, drawn at once by the cheapest sampler."""
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -16,21 +19,13 @@ MAX_LEAP_STATES = 256
 
 _STEPS_PER_DRAW = 6  # a binomial draw costs as much as this many steps of a walk
 _MIXED = 8  # round trips need an epoch of this many ways home, or its length varies too much
+_FAR_LONGER = 32
 
 
 def rounds_to_wait(length: Count, limit: Count, states: int) -> Count:
     """Plain rounds to play after an epoch too short to have paid for itself."""
     worthwhile = max(8, states // 2)
     return jnp.where(length < jnp.minimum(worthwhile, limit), 4 * worthwhile, 0)
-
-
-def tapered(leap: Scalar, limit: Count, until: Count) -> Scalar:
-    """η, shrunk with the `limit` rounds that are left before a probe at `until`.
-
-    An epoch plays its policy past the point where the agent would have left it. A fork from
-    there would show the recovery, so the run must arrive by ever shorter epochs.
-    """
-    return leap * limit.astype(leap.dtype) / until.astype(leap.dtype)
 
 
 def epoch_length(
@@ -51,6 +46,38 @@ def epoch_length(
         (jnp.ones_like(limit), chain, doubled(chain, gains)),
     )[0]
     return jnp.minimum(length, limit)
+
+
+class Course(NamedTuple):
+    """The chain that an epoch follows, and for how long."""
+
+    chain: Float[Array, "S S"]
+    sums: Float[Array, "S S"]  # cumulative
+    length: Count
+    stops: Bool[Array, " S"]  # the chain stays in these, and the epoch ends on reaching one
+
+
+def course_of(
+    chain: Array, sums: Array, gains: Float[Array, " S"], state: Count, leap: Scalar, limit: Count
+) -> Course:
+    """An epoch of expected gain `leap`, or a far longer one that ends at the first rare state.
+
+    A state that is seldom reached but teaches much would otherwise keep every epoch short.
+    """
+    length = epoch_length(chain, gains, state, leap, limit)
+    plain, index = Course(chain, sums, length, jnp.zeros(len(chain), bool)), jnp.arange(len(chain))
+    rare = gains * length.astype(gains.dtype) > _FAR_LONGER**2 * leap
+
+    def stopping(plain: Course) -> Course:
+        halted = jnp.where(rare[:, None], jnp.eye(len(chain), dtype=chain.dtype), chain)
+        # With this gain for arriving, the epoch is about as long as the wait for a rare state.
+        arriving = 2 * leap * jnp.where(rare[None], chain, 0).sum(axis=1)
+        longer = epoch_length(halted, jnp.where(rare, 0, gains + arriving), state, leap, limit)
+        steps = jnp.where(rare[:, None], (index[None] >= index[:, None]).astype(sums.dtype), sums)
+        better, course = longer >= _FAR_LONGER * length, Course(halted, steps, longer, rare)
+        return jax.tree.map(lambda new, old: jnp.where(better, new, old), course, plain)
+
+    return seldom(rare.any() & (length >= 16) & (_FAR_LONGER * length <= limit), stopping, plain)
 
 
 def draw_epoch(

@@ -12,6 +12,7 @@ from ucljax.confidence.levels import Levels
 from ucljax.core.forms import in_lockstep
 from ucljax.core.loops import in_turns, repeat, share, when
 from ucljax.core.precision import counter
+from ucljax.simulation.steering import Steering
 from ucljax.simulation.ticks import Clock, Progress, Setup, epoch, tick
 
 CROWD, TURN = 4, 32  # in lockstep: the seeds that share a lane, and the ticks in a turn
@@ -19,13 +20,19 @@ _SHALLOW = 16  # levels: seeds run on these alone for as long as they can
 
 
 def play_until(
-    setup: Setup, progress: Progress, until: Array, max_ticks: ArrayLike | None = None
+    setup: Setup,
+    progress: Progress,
+    until: Array,
+    max_ticks: ArrayLike | None = None,
+    steering: Steering | None = None,
 ) -> Clock:
-    """Play until `until` rounds are done, or for `max_ticks`."""
-    clock = Clock(progress, until, counter(), jnp.array(False), jnp.array(False))
+    """Play until `until` rounds are done, for `max_ticks`, or as far as the `steering` says."""
+    clock = Clock(progress, until, counter(), jnp.array(False), jnp.array(False), steering)
 
     def going(clock: Clock) -> Array:
-        return (clock.progress.round < until) & (max_ticks is None or clock.ticks < max_ticks)
+        now, aim = clock.progress, clock.steering
+        goes = (now.round < until) & (max_ticks is None or clock.ticks < max_ticks)
+        return goes & (aim is None or (now.round < aim.stop) & (setup.mistakes(now) < aim.goal))
 
     def on_lowest(depth: int, going: Callable[[Clock], Array], clock: Clock) -> Clock:
         whole = _levels(clock)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
 from ucljax.agents.protocol import Agent
-from ucljax.core.arrays import put, take
+from ucljax.core.arrays import count_up, put, take
 from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import checked, is_traced
 from ucljax.core.sharding import local
@@ -19,7 +19,8 @@ from ucljax.mdp.span import distance_from_span
 from ucljax.simulation.carry import Carry, advance, check_rounds, start
 from ucljax.simulation.ladder import checkpoints
 from ucljax.simulation.rollouts import Rollout
-from ucljax.simulation.ticks import Progress
+from ucljax.simulation.strata import Totals
+from ucljax.simulation.ticks import Progress, Setup
 
 
 class Run(NamedTuple):
@@ -29,7 +30,7 @@ class Run(NamedTuple):
     """
 
     rounds: Integer[Array, " *C"]
-    mistakes: Integer[Array, "*C E"]  # N_ε
+    mistakes: Integer[Array, "*C E"]  # rounds whose policy gap exceeds ε
     regret: Float[Array, " *C"]
     suboptimal: Integer[Array, " *C"]  # rounds with any gap beyond rounding
     covered: Bool[Array, " *C"] | None  # θ* lay in every active set at every checkpoint so far
@@ -52,6 +53,42 @@ class Run(NamedTuple):
     policy_mistakes: Integer[Array, "*C E"] | None = None
     policy_regret: Float[Array, " *C"] | None = None
     distance_from_span: Float[Array, ""] | None = None  # of a true kernel that may lie outside it
+    # With probes, N_ε: the theorem's count. It is right on average, so one run's can be negative.
+    n_epsilon: Float[Array, "*C E"] | None = None
+    n_epsilon_error: Float[Array, "*C E"] | None = None
+    n_epsilon_step: Float[Array, "*C E"] | None = None  # about what one more probe could add
+    # The worst over the states that the last policy can reach. Counts below these may yet grow.
+    optimism: Float[Array, " *C"] | None = None  # |Ṽ − V*|
+    reachable_gap: Float[Array, " *C"] | None = None
+
+
+def _probed(run: Run, setup: Setup, totals: Totals, sound: Array) -> Run:
+    """`run` with the theorem's count. At a fixed number of probes, that also is `mistakes`."""
+    task, exact = setup.mdp.task, run.mistakes.astype(run.regret.dtype)
+    errors = jnp.where(sound, jnp.sqrt((totals.variance + totals.last**2) / 2), jnp.nan)
+    halo = jnp.maximum(task.horizon / 2, 1)
+    run = run._replace(
+        n_epsilon=jnp.where(sound, exact + totals.correction[:-1], jnp.nan),
+        n_epsilon_error=errors[:-1],
+        n_epsilon_step=halo * totals.exposure / jnp.maximum(exact, 1),
+    )
+    if setup.rollout.probes is None:
+        return run
+
+    def counted(correction: Array) -> Array:
+        count = jnp.round(exact + correction).astype(run.rounds.dtype)
+        return jnp.where(sound, jnp.clip(count, 0, run.rounds), -1)
+
+    return run._replace(
+        mistakes=counted(totals.correction[:-1]),
+        mistakes_low=counted(totals.low),
+        mistakes_high=counted(totals.high),
+        mistakes_error=errors[:-1],
+        regret=jnp.maximum(run.regret + task.units.scale * totals.correction[-1], 0),
+        regret_error=task.units.scale * errors[-1],
+        policy_mistakes=run.mistakes,
+        policy_regret=run.regret,
+    )
 
 
 @jax.jit
@@ -65,46 +102,44 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
     if inside is not None:
         progress = progress._replace(covered=progress.covered & inside)
     probes, usage = progress.probes, agent.usage(progress.agent_state)
-    chosen = tally if probes is None else probes.tally
+    unconverged = count_up(progress.unconverged, probes.totals.unconverged if probes else 0)
     solution = setup.world.solution
-    checksum = tally.regret + chosen.regret + solution.value.sum() + setup.thresholds.sum()
+    checksum = tally.regret + solution.value.sum() + setup.thresholds.sum()
     sound = agent.sound(progress.agent_state, task) & jnp.isfinite(checksum + leap)
 
     def counted(counts: Array) -> Array:
         return jnp.where(sound, counts, -1)
 
-    def summed(regret: Array) -> Array:
-        return jnp.where(sound, task.units.scale * regret, jnp.nan)
+    def in_units(gap: Array) -> Array:
+        return jnp.where(sound, task.units.scale * gap, jnp.nan)
 
+    reachable = setup.world.reachable(jnp.maximum(progress.policy, 0), progress.state)
+    values, optimism = agent.values(progress.agent_state, task), None
+    if values is not None:
+        excess = jnp.abs(values - task.in_user_units(solution.value))
+        optimism = in_units(jnp.where(reachable, excess, 0).max() / task.units.scale)
     run = Run(
         rounds=progress.round,
-        mistakes=counted(chosen.counts[:-1]),
-        regret=summed(chosen.regret),
+        mistakes=counted(tally.counts[:-1]),
+        regret=in_units(tally.regret),
         suboptimal=counted(tally.counts[-1]),
         covered=None if inside is None else progress.covered,
-        ok=sound & (progress.unconverged == 0) & (usage.overflow == 0),
+        ok=sound & (unconverged == 0) & (usage.overflow == 0),
         active_levels=usage.active_levels,
         level_samples=usage.level_samples,
         overflow=usage.overflow,
         plans=progress.plans,
         sweeps=progress.sweeps,
-        unconverged_plans=progress.unconverged,
+        unconverged_plans=unconverged,
         epsilons=setup.epsilons,
         smallest_gap=task.units.scale * solution.smallest_gap,
         leap=leap,
         empty_sets=usage.empty_sets,
         distance_from_span=distance_from_span(setup.mdp),
+        optimism=optimism,
+        reachable_gap=in_units(jnp.where(reachable, progress.gaps, 0).max()),
     )
-    if probes is not None:
-        run = run._replace(
-            mistakes_error=jnp.where(sound, jnp.sqrt(probes.variance[:-1]), jnp.nan),
-            regret_error=summed(jnp.sqrt(probes.variance[-1])),
-            mistakes_low=counted(probes.low[:-1]),
-            mistakes_high=counted(probes.high[:-1]),
-            policy_mistakes=counted(tally.counts[:-1]),
-            policy_regret=summed(tally.regret),
-        )
-    return Carry(setup, progress), run
+    return Carry(setup, progress), _probed(run, setup, probes.totals, sound) if probes else run
 
 
 def simulate(
@@ -125,8 +160,9 @@ def simulate(
         rounds: the length of the run; static, since it sets the number of checkpoints.
         epsilons: the gaps to count mistakes at; by default 0.01 to 10, four to a decade.
         leap: η. 0 plays round by round; above 0, by epochs whose expected gain is at most η.
-        gap: "policy" holds each round's policy for ever. "rollout", or a `Rollout`, estimates
-            the value of the agent that goes on learning.
+        gap: "policy" holds each round's policy for ever, and is exact. "theorem" also estimates
+            `n_epsilon`, from the gap of the agent that goes on learning, in under twice the time.
+            "rollout", or a `Rollout`, takes more probes, and puts the estimate in `mistakes` too.
     """
     ladder = np.array(checkpoints(whole_rounds(rounds, mdp)))
     return _whole_run(start(key, mdp, agent, epsilons, leap, gap), ladder)

@@ -17,28 +17,6 @@ class Tally(NamedTuple):
     compensation: Float[Array, ""]  # Kahan's, which float32 needs
 
 
-class Probes(NamedTuple):
-    """Totals of the rollout gap, in which each probed round stands for its whole stratum."""
-
-    rounds: Integer[Array, ""]  # that the probes so far stand for
-    tally: Tally
-    low: Integer[Array, " E+1"]  # the counts if no undecided probe is a mistake
-    high: Integer[Array, " E+1"]  # and if each is
-    last: Float[Array, " E+1"]  # whether the last probe was a mistake at each ε, then its gap
-    variance: Float[Array, " E+1"]  # of the counts, then of the regret
-
-
-class Loss(NamedTuple):
-    """A discounted sum over the rounds of a fork."""
-
-    total: Float[Array, ""]
-    weight: Float[Array, ""]
-
-    def after(self, term: Float[Array, ""], gamma: Float[Array, ""]) -> "Loss":
-        """The sum with one more round's term."""
-        return Loss(self.total + self.weight * term, self.weight * gamma)
-
-
 def empty_tally(thresholds: Float[Array, " E"]) -> Tally:
     """The totals before round one."""
     zero = jnp.zeros((), thresholds.dtype)

@@ -9,10 +9,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer
 from ucljax.agents.protocol import Agent, Transitions
 from ucljax.core.arrays import count_up, take
 from ucljax.core.loops import each, seldom, when
+from ucljax.core.streams import Stream
 from ucljax.mdp.model import MDP
 from ucljax.mdp.values import ELIMINATION_STATES, follow, policy_gaps
 from ucljax.simulation import leaps
-from ucljax.simulation.tally import Loss, Probes, Tally, record
+from ucljax.simulation.steering import Steering
+from ucljax.simulation.tally import Tally, record
 from ucljax.simulation.world import World
 
 
@@ -26,6 +28,18 @@ class Setup(NamedTuple):
     thresholds: Float[Array, " E+1"]  # each ε in the agent's units, then the size of rounding
     leap: Float[Array, ""] | None  # None: round by round
     rollout: Any  # a `Rollout`, or None for the policy gap
+
+    def drawing_from(self, stream: Stream) -> "Setup":
+        """The same run, with other random numbers."""
+        return self._replace(world=self.world._replace(stream=stream))
+
+    def errs(self, gaps: Array) -> Array:
+        """Whether gaps are mistakes at the smallest ε."""
+        return gaps > self.thresholds[:-1].min()
+
+    def mistakes(self, progress: "Progress") -> Integer[Array, ""]:
+        """The policy count at the smallest ε."""
+        return progress.tally.counts[:-1].max()
 
 
 class Progress(NamedTuple):
@@ -42,8 +56,7 @@ class Progress(NamedTuple):
     plans: Integer[Array, ""]
     sweeps: Integer[Array, ""]
     unconverged: Integer[Array, ""]
-    probes: Probes | None
-    loss: Loss | None = None  # of a rollout's fork
+    probes: Any  # `Probes`, or None
 
 
 class Clock(NamedTuple):
@@ -54,6 +67,7 @@ class Clock(NamedTuple):
     ticks: Integer[Array, ""]
     epoch_due: Bool[Array, ""]
     behind: Bool[Array, ""]  # the agent's levels have yet to catch up on the last round
+    steering: Any = None  # a `Steering`, in a run that is probed
 
     def moved(self, **changes: Any) -> "Clock":
         """The clock with these fields of its progress replaced."""
@@ -82,17 +96,37 @@ def _play_epoch(setup: Setup, leap: Array, clock: Clock) -> Clock:
     gains = each(lambda pair: setup.agent.gain(progress.agent_state, task, *pair), (states, policy))
     chain, sums = follow(world.solution.dynamics.probabilities, policy), follow(world.sums, policy)
     limit = jnp.where(clock.epoch_due, clock.until - now, 0)  # or idle lanes would draw too
-    if setup.rollout is not None:
-        leap = leaps.tapered(leap, limit, clock.until)
-    length = leaps.epoch_length(chain, gains, progress.state, leap, limit)
     idle, patience = gains == 0, jnp.round(10 * task.horizon).astype(limit.dtype)
-    counts, end = leaps.draw_epoch(
-        world.stream, now, chain, sums, progress.state, length, limit, idle, patience
+    steering: Steering | None = clock.steering
+    if steering is not None:
+        gains = steering.gains(gains, setup.errs(progress.gaps), leap)
+    chain, sums, length, stops = leaps.course_of(chain, sums, gains, progress.state, leap, limit)
+    clock = clock._replace(epoch_due=jnp.array(False))
+
+    def play(clock: Clock) -> Clock:
+        counts, end = leaps.draw_epoch(
+            world.stream, now, chain, sums, progress.state, length, limit, idle, patience
+        )
+        counts = jnp.where(stops[:, None], 0, counts)
+        seen = Transitions(
+            states, policy, jnp.broadcast_to(states, chain.shape), counts.astype(int)
+        )
+        moved = _absorb(setup, clock.progress, seen, end)
+        wait = leaps.rounds_to_wait(length, limit, task.states)
+        return clock._replace(progress=moved._replace(next_epoch=moved.round + wait))
+
+    if steering is None:
+        return play(clock)
+    short, pauses = length < steering.shortest, now > steering.pause
+    clock = clock.moved(next_epoch=jnp.where(short, now + steering.shortest, progress.next_epoch))
+    clock = when(~short & ~pauses, play, clock)
+    reached = clock.progress.round
+    steering = steering._replace(
+        stop=jnp.where(~short & pauses, now, steering.stop),
+        landed=jnp.where(reached > now + 1, reached, steering.landed),
+        epochs=steering.epochs + 1,
     )
-    seen = Transitions(states, policy, jnp.broadcast_to(states, chain.shape), counts.astype(int))
-    progress = _absorb(setup, progress, seen, end)
-    clock = clock._replace(progress=progress, epoch_due=jnp.array(False))
-    return clock.moved(next_epoch=progress.round + leaps.rounds_to_wait(length, limit, task.states))
+    return clock._replace(steering=steering)
 
 
 def epoch(setup: Setup, clock: Clock) -> Clock:
@@ -117,13 +151,16 @@ def tick(setup: Setup, clock: Clock, free: ArrayLike = True) -> Clock:
         ), status.done
 
     def play(clock: Clock) -> Clock:
-        progress, loss = clock.progress, clock.progress.loss
+        progress, steering = clock.progress, clock.steering
         policy = agent.policy(progress.agent_state, task).astype(jnp.int32)
         changed = jnp.any(policy != progress.policy) & planned & free
         branch = when if task.states <= ELIMINATION_STATES else seldom
         gaps = branch(changed, lambda _: policy_gaps(solution, policy), progress.gaps)
-        loss = loss and loss.after(take(gaps - progress.gaps, progress.state), task.gamma)
-        progress = progress._replace(policy=policy, gaps=gaps, loss=loss)
+        if steering is not None:
+            gap, before = take(gaps, progress.state), take(progress.gaps, progress.state)
+            loss = steering.loss.after(progress.round, gap, before, task.gamma, setup.errs(gap))
+            clock = clock._replace(steering=steering._replace(loss=loss))
+        progress = progress._replace(policy=policy, gaps=gaps)
         singly = setup.leap is None or progress.round < progress.next_epoch
         progress = when(singly, partial(_play_round, setup), progress)
         return clock._replace(progress=progress, epoch_due=jnp.logical_not(singly))

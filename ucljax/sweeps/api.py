@@ -33,6 +33,7 @@ def sweep(
     study = overridden(options_of(family, Study.model_fields), options)
     with open_job(study) as job:
         run_with_progress(job, shown=progress)
+        study = job.study
         for line in outcomes(job):
             for warning in line["warnings"]:
                 warnings.warn(f"{line['config']}: {warning}", stacklevel=2)

@@ -39,12 +39,19 @@ def _student(seeds: int) -> float:
     return float(scipy.special.stdtrit(seeds - 1, _UPPER))
 
 
-def mean_of(sums: np.ndarray, seeds: int) -> Estimate:
-    """The mean of a quantity that cannot be negative, with Student's interval."""
-    mean, square = sums / seeds
-    variance = np.maximum(square - mean**2, 0) / max(seeds - 1, 1)
-    margin = _student(seeds) * np.sqrt(variance)
-    return Estimate(mean, np.maximum(mean - margin, 0), mean + margin)
+def error_of(sums: np.ndarray) -> np.ndarray:
+    """The standard error of a mean, from the number of values, their sum and that of squares."""
+    seeds = np.where(sums[0] > 1, sums[0], math.nan)
+    return np.sqrt(np.maximum(sums[2] / seeds - (sums[1] / seeds) ** 2, 0) / (seeds - 1))
+
+
+def mean_of(sums: np.ndarray, error: np.ndarray, most: Any = math.inf) -> Estimate:
+    """The mean of a quantity that lies between 0 and `most`, with Student's interval."""
+    mean = sums[1] / np.where(sums[0] > 0, sums[0], math.nan)
+    margin = _student(sums[0].max()) * error
+    return Estimate(
+        *(np.clip(mean + side * margin if side else mean, 0, most) for side in (0, -1, 1))
+    )
 
 
 @functools.cache

@@ -14,9 +14,10 @@ class Measurement(NamedTuple):
 
 _ROUND, _EPSILON = ("round",), ("round", "epsilon")
 _PROBING = "standard error from probing only some rounds"
+_EXTRA = {"real": True, "optional": True}
 
 MEASUREMENTS = {
-    "mistakes": Measurement(_EPSILON, "rounds whose gap exceeds epsilon"),
+    "mistakes": Measurement(_EPSILON, "rounds whose policy gap, or rollout gap, exceeds epsilon"),
     "regret": Measurement(_ROUND, "sum of the gaps", real=True),
     "suboptimal": Measurement(_ROUND, "rounds with any gap beyond rounding"),
     "covered": Measurement(_ROUND, "1 if theta lay in every active set at every checkpoint so far"),
@@ -32,10 +33,15 @@ MEASUREMENTS = {
         (), "greatest total variation from the features' fit", real=True, optional=True
     ),
     "empty_sets": Measurement(_ROUND, "levels found without a valid kernel", optional=True),
-    "mistakes_error": Measurement(_EPSILON, _PROBING, real=True, optional=True),
-    "regret_error": Measurement(_ROUND, _PROBING, real=True, optional=True),
+    "n_epsilon": Measurement(_EPSILON, "the theorem's count, right on average", **_EXTRA),
+    "n_epsilon_error": Measurement(_EPSILON, _PROBING, **_EXTRA),
+    "n_epsilon_step": Measurement(_EPSILON, "about what one more probe could add", **_EXTRA),
+    "optimism": Measurement(_ROUND, "worst error of the agent's values within reach", **_EXTRA),
+    "reachable_gap": Measurement(_ROUND, "worst policy gap within reach", **_EXTRA),
+    "mistakes_error": Measurement(_EPSILON, _PROBING, **_EXTRA),
+    "regret_error": Measurement(_ROUND, _PROBING, **_EXTRA),
     "mistakes_low": Measurement(_EPSILON, "mistakes if no undecided probe is one", optional=True),
     "mistakes_high": Measurement(_EPSILON, "mistakes if each undecided probe is", optional=True),
     "policy_mistakes": Measurement(_EPSILON, "mistakes by the policy gap", optional=True),
-    "policy_regret": Measurement(_ROUND, "sum of the policy gaps", real=True, optional=True),
+    "policy_regret": Measurement(_ROUND, "sum of the policy gaps", **_EXTRA),
 }

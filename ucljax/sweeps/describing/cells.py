@@ -16,7 +16,7 @@ from ucljax.agents.protocol import Agent
 from ucljax.envs.batching import stack
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import DEFAULT_EPSILONS, check_rounds, checked_leap
-from ucljax.simulation.rollouts import Rollout
+from ucljax.simulation.rollouts import GAPS, Rollout
 from ucljax.sweeps.describing.sources import AGENTS, RANDOM_FAMILIES, Source, agent_of, family_of
 from ucljax.sweeps.describing.study import RESERVED, Axes, Options, Scalar, Study
 
@@ -24,6 +24,7 @@ _MODEL_OPTIONS = [name for name, field in Axes.model_fields.items() if field.tit
 _AGENT_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "agent"]
 _RUN_OPTIONS = {"agent": "upac-uclk", "planner": "closed-form", "leap": 0.0}
 _BUCKETS = 8
+AUTO_LEAP = 0.05
 
 
 @jax.jit
@@ -52,6 +53,11 @@ class Cell:
     def leap(self) -> float:
         """η."""
         return float(self.options["leap"])
+
+    @property
+    def fixed_probes(self) -> bool:
+        """Whether `mistakes` counts by the rollout gap."""
+        return bool(self.rollout and self.rollout.probes)
 
     def own(self, options: Options) -> Options:
         """What decides this family's and this agent's results among `options`, with defaults."""
@@ -138,7 +144,8 @@ def listed_cells(study: Study) -> list[Cell]:
         given_names.add("planner")
     _check_options(given_names, family, list(agents.values()))
     sizes = {"forks": study.rollout_forks, "probes": study.rollout_probes}
-    rollout = Rollout(**{k: n for k, n in sizes.items() if n}) if study.gap == "rollout" else None
+    rollout = GAPS[study.gap]
+    rollout = rollout and dataclasses.replace(rollout, **{k: n for k, n in sizes.items() if n})
 
     # Agents that ignore an option are labelled with another's default, so that they share a grid.
     sources = [family, *agents.values()]
@@ -157,6 +164,8 @@ def listed_cells(study: Study) -> list[Cell]:
             options = unset | options | {"agent": agent.name}
             options = {k: v for k, v in options.items() if isinstance(v, Scalar)}
             cell = Cell(family, agent, options, study.instance, study.tol, study.dtype, (), rollout)
+            if study.until_settled and "leap" not in given and _can_leap(cell):
+                options["leap"] = AUTO_LEAP
             cells.setdefault(frozenset(options.items()), cell)
 
     listed = list(cells.values())
@@ -184,6 +193,10 @@ def cells_of(study: Study) -> list[Cell]:
             float(cell.options.get("gamma", gamma)), cell.dtype, min(epsilons) / scale
         )
     return listed
+
+
+def _can_leap(cell: Cell) -> bool:
+    return cell.dtype == "float64" and type(cell.agent()).gain is not Agent.gain
 
 
 def _taken(source: Source) -> dict[str, Any]:

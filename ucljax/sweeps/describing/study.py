@@ -197,12 +197,18 @@ class Study(Axes):
     tol: Positive | None = _option("agent", "the planner's tolerance (at most 1e-4)")
     seeds: Annotated[Whole, Field(ge=1)] = _option("run", "how many seeds (256)", 256)
     first_seed: Seed = _option("run", "the first seed (0)", 0)
-    rounds: Annotated[Whole, Field(ge=1, le=10**14)] = _option("run", "per seed (1e4)", 10**4)
+    rounds: Annotated[Whole, Field(ge=1, le=10**14)] = _option(
+        "run", "per seed (1e4), or auto: until the counts have settled", 10**4
+    )
+    until_settled: bool = False  # rounds = auto; `rounds` is then the decade at hand
+    max_rounds: Annotated[Whole, Field(ge=1, le=10**14)] | None = _option(
+        "run", "where --rounds auto gives up (1e14 when leaping, else 1e8)"
+    )
     epsilon: Annotated[Grid[Positive], Field(max_length=1000)] | None = _option(
         "run", "the gaps to count mistakes at (0.01 to 10 times the reward range)"
     )
-    gap: Annotated[Literal["policy", "rollout"], BeforeValidator(_name)] = _option(
-        "run", "policy (default), or rollout: that of the agent that goes on learning", "policy"
+    gap: Annotated[Literal["theorem", "policy", "rollout"], BeforeValidator(_name)] = _option(
+        "run", "theorem (default); policy: the exact count alone; rollout: more probes", "theorem"
     )
     rollout_forks: Annotated[Whole, Field(ge=2, le=10**6)] | None = _option(
         "run", "forks at each probed round (32)"
@@ -229,6 +235,15 @@ class Study(Axes):
         """The products that make up the study: one, or one for each listed cell."""
         return [self.lists() | cell.lists() for cell in self.cell] or [self.lists()]
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _auto_rounds(cls, given: Any) -> Any:
+        given = tidy_keys(given, Study.model_fields)
+        rounds = given.get("rounds")
+        if isinstance(rounds, str) and _name(rounds) == "auto":
+            return given | {"rounds": 10**4, "until_settled": True}
+        return given
+
     @pydantic.model_validator(mode="after")
     def _check_whole(self) -> Self:
         cells = sum(math.prod(map(len, grid.values())) for grid in self.grids())
@@ -241,6 +256,10 @@ class Study(Axes):
             )
         if self.gap != "rollout" and (self.rollout_forks or self.rollout_probes):
             raise ValueError("rollout-forks and rollout-probes need gap = rollout")
+        if self.max_rounds and not self.until_settled:
+            raise ValueError("max-rounds needs rounds = auto")
+        if self.shard and self.until_settled:
+            raise ValueError("a shard sees too few seeds for rounds = auto; give a number")
         if self.shard and not self.out:
             raise ValueError("shard needs out, the store that all shards write to")
         return self
@@ -264,6 +283,8 @@ def overridden(options: Mapping[str, Any], overrides: Mapping[str, Any]) -> Stud
     overrides = tidy_keys(overrides, Study.model_fields)
     given = Axes.parse({name: v for name, v in overrides.items() if name in Axes.model_fields})
     below = Axes.parse({"set": options.get("set", {})}).set
+    if "rounds" in overrides:  # a file's limit goes with its `auto`
+        options = {name: value for name, value in options.items() if name != "max_rounds"}
     study = Study.parse({**options, **overrides, "set": below | given.set})
     wins = {name: values for name, values in given.lists().items() if name not in given.set}
     cells = [cell.model_copy(update=wins | {"set": cell.set | given.set}) for cell in study.cell]

@@ -16,7 +16,7 @@ from ucljax.core.forms import in_lockstep
 from ucljax.mdp.model import MDP
 from ucljax.simulation.carry import Carry, start
 from ucljax.simulation.ladder import checkpoints, is_rung
-from ucljax.simulation.rollouts import Rollout
+from ucljax.simulation.rollouts import THEOREM, Rollout
 from ucljax.simulation.run import climb
 from ucljax.simulation.ticks import Progress
 from ucljax.sweeps.describing.cells import Cell, seed_keys
@@ -29,6 +29,7 @@ _LONGEST_CALL_SECONDS = 10.0
 _WINDOW = 12  # checkpoints in one call: early ones lie so close that calls would cost the most
 _SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
 _ROWS = 3072  # of measurements that one call returns, over all seeds
+_ANCHOR = "probes.anchor."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Chunk:
     def seeds(self) -> np.ndarray:
         """All of them, in order."""
         return np.concatenate([np.arange(part.start, part.stop) for part in self.parts])
+
+    def like(self, stored: Part) -> "Chunk":
+        """Stored runs go on with probes or without, as they began, whichever is asked for."""
+        if self.cell.fixed_probes or not stored.measured:
+            return self
+        probed = "n_epsilon" in next(iter(stored.measured.values()))
+        cell = dataclasses.replace(self.cell, rollout=THEOREM if probed else None)
+        return self if cell.rollout == self.cell.rollout else dataclasses.replace(self, cell=cell)
 
 
 def start_batch(
@@ -121,6 +130,7 @@ def _unpack(saved: Arrays, carry: Carry) -> Carry:
     """`carry` with its first seeds moved on to where `saved` left them."""
     fresh, seeds = _pack(carry), len(saved["round"])
     check_same_models(saved["model"], fresh["model"][:seeds])
+    saved = {_ANCHOR + k: a for k, a in saved.items() if _ANCHOR + k in fresh} | saved
     layouts = [{name: (a.shape[1:], a.dtype) for name, a in x.items()} for x in (saved, fresh)]
     if layouts[0] != layouts[1]:
         raise StaleCarryError
@@ -153,7 +163,9 @@ class _Batch:
 
     def packed(self) -> Arrays:
         """The carries, to be stored."""
-        return self.gathered(map(_pack, self.pieces.values()))
+        arrays = self.gathered(map(_pack, self.pieces.values()))
+        midway = np.any(arrays.get("probes.work", 0))  # or the anchor is the run itself
+        return {name: a for name, a in arrays.items() if midway or not name.startswith(_ANCHOR)}
 
     def totals(self, pieces: dict[int, Carry]) -> tuple[np.ndarray, np.ndarray]:
         """Each seed's rounds and sweeps."""
@@ -207,7 +219,7 @@ def play(
     ahead = [c for c in checkpoints(chunk.rounds) if c >= first.max()]
     if ahead[0] == first.min() and ahead[0] in part.measured:
         del ahead[0]  # or a slice of one call would never get further
-    rows = 1 if cell.rollout else min(max(_ROWS // chunk.width, 1), _WINDOW)
+    rows = 1 if cell.fixed_probes else min(max(_ROWS // chunk.width, 1), _WINDOW)
     pace, going, detour = _Pace(rows), True, False
     while ahead and going:
         window = pace.window(ahead, int(reached.min()))

@@ -39,27 +39,34 @@ class Job:
         with devices.simulating():
             self.cells = cells_of(study)
             memory = math.inf if dry and study.ray else self.hardware.memory
-            sizes = layout.footprints(self.cells, memory)
-            self._enrol(sizes)  # first without a lock, which would leave a file in a wrong folder
+            self._sizes = layout.footprints(self.cells, memory)
+        self.timings: dict[str, Timing] = collections.defaultdict(Timing)
+        self._seconds_per_seed: dict[Hashable, float] = {}
+        self._stop = threading.Event()
+        self.aim(min(study.rounds, study.max_rounds or study.rounds), dry=dry)
+
+    def aim(self, rounds: int, *, dry: bool = False) -> None:
+        """Enter the study in the store with this last round, and find what is left to do."""
+        self.study = self.study.model_copy(update={"rounds": rounds})
+        with devices.simulating():
+            self._enrol()  # first without a lock, which would leave a file in a wrong folder
             if not dry:
-                with store.lock("manifest"):
-                    store.write_manifest(self._enrol(sizes))
-        self.footprints = {entry.name: s for entry, s in zip(self.entries, sizes, strict=True)}
-        self.timings = {name: Timing() for name in self.footprints}
+                with self.store.lock("manifest"):
+                    self.store.write_manifest(self._enrol())
+        self.footprints = {e.name: s for e, s in zip(self.entries, self._sizes, strict=True)}
         self.pending: list[Chunk] = []
         self._spent: dict[int, float] = {}
         for name, own in itertools.groupby(self._own_parts(), lambda chunk: chunk.name):
             self._queue(list(own), self.footprints[name])
-        self._seconds_per_seed: dict[Hashable, float] = {}
-        self._stop = threading.Event()
 
-    def _enrol(self, sizes: list[layout.Footprint]) -> Manifest:
+    def _enrol(self) -> Manifest:
         """The manifest of a store that also holds this study. A conflict is refused."""
-        study, first = self.study, self.cells[0]
-        settings = study.model_dump(include={"instance", "tol", "gap", "dtype"}) | {
+        study, first, sizes = self.study, self.cells[0], self._sizes
+        settings = study.model_dump(include={"instance", "tol", "dtype"}) | {
+            "gap": "rollout" if first.fixed_probes else "policy",  # that of `mistakes`
             "family": first.family.name,
             "epsilon": list(first.epsilons),
-            "rollout": first.rollout and dataclasses.asdict(first.rollout),
+            "rollout": vars(first.rollout) if first.fixed_probes else None,
         }
         self.manifest = manifest = self.store.manifest() or Manifest(settings=settings)
         if conflicts := "; ".join(manifest.conflicts(settings, self.cells)):
@@ -86,7 +93,7 @@ class Job:
         return chunks[index::count]
 
     def _queue(self, chunks: list[Chunk], size: layout.Footprint) -> None:
-        reached = {}
+        reached, unfinished = {}, []
         for chunk in chunks:
             part = self.store.read_part(chunk.name, seeds := chunk.parts[0])
             if part.damaged:
@@ -94,7 +101,7 @@ class Job:
             if part.missing(chunk.rounds):
                 known = part.measured if part.version == CARRY_VERSION else ()
                 reached[seeds] = min(max(known, default=0), chunk.rounds)
-        unfinished = [chunk for chunk in chunks if chunk.parts[0] in reached]
+                unfinished.append(chunk.like(part))
         for chunk in unfinished and layout.fitted(unfinished, size, self.pool.size, self.hardware):
             self.pending.append(chunk)
             self._spent[id(chunk)] = effort(chunk, np.array([reached[p] for p in chunk.parts]))
@@ -123,7 +130,8 @@ class Job:
             self.store.write_manifest(self.manifest)
 
     def _program(self, chunk: Chunk) -> Hashable:
-        return self.footprints[chunk.name].program, chunk.cell.pad_to, chunk.width
+        cell = chunk.cell
+        return self.footprints[chunk.name].program, cell.pad_to, cell.rollout, chunk.width
 
     def programs(self) -> dict[Hashable, Chunk]:
         """A pending chunk for each program that has to be compiled."""
@@ -145,7 +153,10 @@ class Job:
         """Compile every program on every local device, and time each for the forecast."""
         if not isinstance(self.pool, LocalPool):
             return
-        programs, pool = list(self.programs().items()), self.pool
+        programs = [
+            each for each in self.programs().items() if each[0] not in self._seconds_per_seed
+        ]
+        pool = self.pool
         places = pool.devices[: self.workers]
         seconds: dict[Hashable, float] = collections.defaultdict(float)
 
@@ -167,7 +178,7 @@ class Job:
                 list(threads.map(share, range(len(places))))
         for chunk in self.pending:
             timing = self.timings[chunk.name]
-            timing.compile_seconds = seconds[self._program(chunk)]
+            timing.compile_seconds = max(timing.compile_seconds, seconds[self._program(chunk)])
 
     def _cost(self, chunk: Chunk) -> float:
         return len(chunk.seeds) * self._seconds_per_seed.get(self._program(chunk), 1.0)

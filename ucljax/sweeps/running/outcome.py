@@ -1,11 +1,13 @@
 """A job's lines of `--json`, which the terminal's table shows too."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ucljax.jsonable import plain
 from ucljax.simulation.ladder import checkpoints
+from ucljax.simulation.rollouts import THEOREM
 from ucljax.sweeps import summary
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.measurements import MEASUREMENTS
@@ -15,6 +17,7 @@ from ucljax.sweeps.storing.manifest import StoredCell
 from ucljax.sweeps.storing.parts import tabulated
 
 _SETTINGS = {"instance", "tol", "seeds", "first_seed", "rounds", "gap", "dtype"}
+_UNPROBED = "{:,} seeds were stored without probes, so they have no N_ε; use another --out for it"
 
 
 def _finished(job: Job, cell: Cell, entry: StoredCell) -> dict[str, Any]:
@@ -48,9 +51,29 @@ def _unavailable_pairs(cell: Cell) -> int:
         return int(np.sum(~np.asarray(cell.first_model().task.available)))
 
 
+def _theorems_count(cell: Cell, found: summary.Cell) -> dict[str, Any]:
+    if not found.probed_seeds:
+        return {"mean_n_epsilon": None, "n_epsilon_standard_error": None, "probed_seeds": 0}
+    mean, forks = found.curves["n_epsilon"].at(-1), (cell.rollout or THEOREM).forks
+    return {
+        "mean_n_epsilon": mean.value,
+        "n_epsilon_standard_error": found.error("n_epsilon"),
+        "n_epsilon_low": mean.low,
+        "n_epsilon_high": mean.high,
+        "n_epsilon_resolved": found.resolved,
+        "quantile_n_epsilon": found.quantile("n_epsilon").value,
+        "quantile_is_scaled": found.mostly_noise,
+        "n_epsilon_approximation": f"probes of {forks} forks",
+        "probed_seeds": found.probed_seeds,
+    }
+
+
 def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[str, Any]:
-    rollout = [f"rollout of {cell.rollout.forks} forks"] if cell.rollout else []
+    rollout = (
+        [f"rollout of {cell.rollout.forks} forks"] if cell.rollout and cell.fixed_probes else []
+    )
     settings, timing = job.study.model_dump(include=_SETTINGS), job.timings[entry.name]
+    unprobed = len(found.seeds) - found.probed_seeds - found.broken_seeds
     return {
         "config": {"family": cell.family.name, **cell.options, **settings},
         "ignored_options": cell.ignored,
@@ -58,7 +81,11 @@ def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[
         "epsilons": list(cell.epsilons),
         "mean_distance_from_span": 0.0,  # unless it is measured
         **{f"mean_{name}": found.average(name) for name in found.finals},
+        **_theorems_count(cell, found),
         "standard_error": found.error("mistakes"),
+        "quantile_level": 1 - found.delta,
+        "quantile_mistakes": found.quantile("mistakes").value,
+        "policy_standard_error": found.error(found.policy_count),
         "settled": found.settled("mistakes")[-1],
         "suboptimal_standard_error": found.error("suboptimal"),
         "suboptimal_settled": found.settled("suboptimal")[-1],
@@ -70,18 +97,21 @@ def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[
         "broken_seeds": found.broken_seeds,
         "finished_seeds": len(found.seeds),
         "approximation": ", ".join([f"leap {cell.leap:g}"] * (cell.leap > 0) + rollout) or None,
-        "warnings": found.faults,
+        "warnings": found.faults + [_UNPROBED.format(unprobed)] * bool(cell.rollout and unprobed),
         "device": job.hardware.environment["device"],
         "rounds_per_second": timing.rounds_per_second,
         "compile_seconds": timing.compile_seconds,
     }
 
 
-def outcomes(job: Job) -> list[dict[str, Any]]:
-    """A line for each cell of which some seed has finished."""
-    lines = []
+def summaries(job: Job) -> Iterator[tuple[Cell, StoredCell, summary.Cell]]:
+    """Each cell of which some seed has finished, with its summary."""
     for cell, entry in zip(job.cells, job.own_entries(), strict=True):
         data = _finished(job, cell, entry)
         if data and (found := summary.reduced(data, cell.options, entry)):
-            lines.append(plain(_line(job, cell, entry, found)))
-    return lines
+            yield cell, entry, found
+
+
+def outcomes(job: Job) -> list[dict[str, Any]]:
+    """Their lines."""
+    return [plain(_line(job, *each)) for each in summaries(job)]

@@ -1,6 +1,7 @@
 """Carrying a job out, with a progress bar on a terminal and plain lines elsewhere."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
 
@@ -8,14 +9,17 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
+from ucljax.core.precision import precision_of
 from ucljax.envs.inputs import INDICES, note
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.describing.sources import RANDOM_FAMILIES
 from ucljax.sweeps.running.devices import simulating
 from ucljax.sweeps.running.job import Job
+from ucljax.sweeps.running.outcome import summaries
 
 LONG_SECONDS = 180.0
 _LINE_SECONDS = 10.0
+_MOST_SINGLE_ROUNDS = 10**8  # where `auto` stops without leaping: minutes a seed
 
 
 def duration(seconds: float) -> str:
@@ -84,17 +88,38 @@ def _introduce(cells: list[Cell], console: Console) -> None:
                 note(inspection.trap_notice([names.states[state] for state in traps]))
 
 
+def _decades(job: Job) -> Iterator[None]:
+    """Aim the job at its one last round, or at each decade until its counts have settled."""
+    study = job.study
+    if not study.until_settled:
+        yield
+        return
+    leaping = all(cell.leap for cell in job.cells)
+    most = precision_of(study.dtype).max_rounds
+    limit = min(study.max_rounds or (most if leaping else _MOST_SINGLE_ROUNDS), most)
+    for decade in itertools.count():
+        job.aim(min(study.rounds * 10**decade, limit))
+        yield
+        job.note_finished()
+        cells = (cell for *_, cell in summaries(job) if not cell.broken_seeds)
+        if job.study.rounds == limit or all(cell.settled("mistakes")[-1].all() for cell in cells):
+            return
+
+
 def run_with_progress(job: Job, *, shown: bool = True) -> None:
     """Compile, run, and leave the store's netCDF file up to date, after an interrupt too."""
     console = Console(stderr=True, quiet=not shown, markup=False, highlight=False, soft_wrap=True)
     _introduce(job.cells, console)
+    begun = False
     try:
-        if job.pending:
-            runs = sum(len(chunk.seeds) for chunk in job.pending)
-            console.print(
-                f"Compiling, then simulating {runs:,} runs of {job.study.rounds:,} rounds "
-                f"on {job.pool.name}."
-            )
+        for _ in _decades(job):
+            if not job.pending:
+                continue
+            runs, rounds = sum(len(chunk.seeds) for chunk in job.pending), job.study.rounds
+            first = f"Compiling, then simulating {runs:,} runs of {rounds:,} rounds on"
+            later = f"Some counts have not settled; going on to {rounds:,} rounds."
+            console.print(later if begun else f"{first} {job.pool.name}.")
+            begun = True
             job.prepare()
             if notice := forecast_notice(job):
                 console.print(notice)

@@ -14,7 +14,7 @@ _SHORTEST_TRIAL, _LONGEST_TRIAL = 0.15, 1.5  # seconds
 
 def effort(chunk: Chunk, reached: np.ndarray | int) -> float:
     """The share of a chunk's time that is spent once its seeds have reached these rounds."""
-    if chunk.cell.rollout:  # probes cost the most, and lie evenly on a log scale
+    if chunk.cell.fixed_probes:  # they cost the most, and lie evenly on a log scale
         return float(np.mean(np.log1p(reached / 10))) / math.log1p(chunk.rounds / 10)
     if chunk.cell.leap == 0:
         return float(np.mean(reached)) / chunk.rounds

@@ -43,6 +43,7 @@ class Worker:
                 held.enter_context(self.store.lock(f"{chunk.name}-{seeds.start}", timeout=0.1))
             for alike, part in self._by_stage(chunk):
                 keep = study.out is not None and (study.carries or part.carry is not None)
+                keep |= study.until_settled
                 try:
                     self._play_out(alike, part, keep)
                 except StaleCarryError:
@@ -56,8 +57,9 @@ class Worker:
             part = self.store.read_part(chunk.name, seeds, carries=True, replay=replay)
             stages[part.stage()][seeds] = part
         return [
-            (dataclasses.replace(chunk, parts=tuple(parts)), joined(list(parts.values())))
+            (dataclasses.replace(chunk, parts=tuple(parts)).like(part), part)
             for parts in stages.values()
+            for part in [joined(list(parts.values()))]
         ]
 
     def _play_out(self, chunk: Chunk, part: Part, keep: bool, replay: bool = False) -> Part:

@@ -12,7 +12,7 @@ from ucljax.sweeps.measurements import MEASUREMENTS
 Arrays = dict[str, np.ndarray]
 
 # Raise it when a carry's meaning changes, or a seed's trajectory. Runs of another are replayed.
-CARRY_VERSION = 2
+CARRY_VERSION = 3
 
 
 class StaleCarryError(Exception):

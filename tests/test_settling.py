@@ -1,0 +1,90 @@
+"""Settled means settled, and `--rounds auto` gets there."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import ucljax
+from tests.helpers import KEY, refusal, run_json
+from tests.test_theorems_count import ARGUMENTS, summary, sweep
+from ucljax.cli.main import main
+
+LEAPING = ["upac-uclk", "uclk", "uclk-plus", "ucrl-vtr", "mbie-eb"]
+
+
+def rare(key, leaving=1e-9):
+    """State 0 is seldom left, and the rest is soon learnt."""
+    leave = [1 - leaving, leaving, 0]
+    moves = [[leave, leave], [[0, 1, 0], [0, 0, 1]], [[0, 1, 0], [0, 1, 0]]]
+    return ucljax.envs.from_tabular(np.array(moves), np.array([[0, 0], [0.3, 0], [1, 1]]))
+
+
+def settled_growth(data):
+    """Over a thousand times the rounds, the growth of each count that was shown as settled."""
+    found = summary(data)
+    early = np.flatnonzero(1000 * found.rounds <= found.rounds[-1])
+    late = np.searchsorted(found.rounds, 1000 * found.rounds[early])
+    growth = []
+    for name in ("mistakes", "suboptimal"):
+        value, _, _, settled = found.curves[name]
+        growth += list(((value[late] + 1e-9) / (value[early] + 1e-9))[settled[early]])
+    return np.array(growth)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*trap")
+@pytest.mark.parametrize("agent", [*LEAPING, "psrl"])
+@pytest.mark.parametrize("family", ["riverswim", "sixarms", rare, "mixture", "hard"])
+def test_no_settled_count_grows(family, agent):
+    sizes = {"mixture": {"d": 4, "states": 4, "actions": 3}, "hard": {"d": 3}}.get(family, {})
+    length = {"rounds": 10**14, "leap": 0.1} if agent in LEAPING else {"rounds": 10**6}
+    options = {"seeds": 2, "gap": "policy", "progress": False} | sizes | length
+    growth = settled_growth(ucljax.sweep(family, agent=agent, **options))
+    assert (growth <= 1.05).all()
+    assert len(growth) or agent == "psrl"
+
+
+@pytest.mark.filterwarnings("ignore:.*trap")
+def test_a_count_is_open_until_a_rare_state_has_been_met():
+    options = {"radius_scale": 0.2, "epsilon": 0.1, "leap": 0.05, "gap": "policy"}
+    data = ucljax.sweep(rare, seeds=64, rounds=10**12, progress=False, **options)
+    curve = summary(data).curves["mistakes"]
+    early = curve.at(np.searchsorted(data["round"], 10**7))
+    assert early.value < 0.1 * curve.value[-1]
+    assert not early.settled
+    assert curve.settled[-1]
+    # Epochs end on leaving state 0, so they are few, and the wait there keeps its law.
+    assert data["plans"].max() < 30_000
+    waits = data["suboptimal"].isel(round=-1) / 1e9
+    assert abs(waits.mean() - 1) < 3.5 / 8
+    assert 0.5 < waits.std() < 1.6
+
+
+def test_auto_leaps_until_counts_settle_and_resumes(tmp_path, capsys):
+    arguments = [*ARGUMENTS, "--radius-scale=1", "--gap=policy", "--rounds=auto", "--out", tmp_path]
+    (short,) = run_json(capsys, *arguments, "--max-rounds=1e6")
+    assert short["config"]["rounds"] == 10**6
+    assert short["settled"] == [False, False]
+    (line,) = run_json(capsys, *arguments)
+    rounds = line["config"]["rounds"]
+    assert line["config"]["leap"] == 0.05
+    assert line["settled"] == [True, True]
+    direct = sweep(radius_scale=1, leap=0.05, rounds=rounds, gap="policy")
+    xr.testing.assert_equal(ucljax.load(tmp_path), direct)
+    assert not summary(direct).settled("mistakes")[-9].all(), "a decade less would have done"
+    (again,) = run_json(capsys, *arguments)
+    assert again["rounds_per_second"] is None
+    assert again["mean_mistakes"] == line["mean_mistakes"]
+    assert main(["run", *map(str, arguments), "--leap=0", "--max-rounds=100"]) == 0
+    assert capsys.readouterr().out.endswith(f"--out {tmp_path} --leap 0.05 --rounds auto\n")
+
+
+def test_what_auto_cannot_do_is_refused(capsys, tmp_path):
+    assert "needs rounds = auto" in refusal(capsys, "run", "hard", "--max-rounds", 10)
+    shard = ["--rounds=auto", "--shard=0/2", "--out", tmp_path]
+    assert "give a number" in refusal(capsys, "run", "hard", *shard)
+
+
+def test_gaps_lost_in_rounding_are_refused():
+    with pytest.raises(ValueError, match="float32 cannot tell its gaps from rounding"):
+        ucljax.envs.hard(KEY, d=3, separation=1e-7, dtype="float32")

@@ -1,0 +1,40 @@
+"""When a count has stopped growing.
+
+A flat last decade proves nothing while the agent has yet to find the reward. So in no seed may the
+policy's gap or the agent's optimism exceed ε, in any state that the policy can reach.
+"""
+
+import math
+
+import numpy as np
+
+_GROWTH = 0.01
+
+
+def decade_before(rounds: np.ndarray) -> np.ndarray:
+    """For each round, the index of the last that is a decade or more before it; else -1."""
+    return np.searchsorted(10 * rounds, rounds, side="right") - 1
+
+
+def steady(final: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """Whether a total has grown by under 1%."""
+    return (final == earlier) | (final < (1 + _GROWTH) * earlier)
+
+
+def flat(totals: np.ndarray, rounds: np.ndarray) -> np.ndarray:
+    """Whether a total was steady over the decade up to each round."""
+    before = decade_before(rounds)
+    earlier = totals[before]
+    earlier[before < 0] = math.nan
+    return steady(totals, earlier)
+
+
+def still_to_learn(
+    optimism: np.ndarray, reachable_gap: np.ndarray, flat_regret: np.ndarray
+) -> np.ndarray:
+    """By seed and round, the gap below which counts may yet grow.
+
+    Where the agent shows no values, or the store has none, it is any gap while regret grows.
+    """
+    unknown = np.where(flat_regret, 0, math.inf)
+    return np.fmax(np.where(np.isnan(optimism), unknown, optimism), reachable_gap)
