@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import ucljax
 from tests.helpers import output_of, python, refusal, run_json
 from ucljax.cli.main import main
-from ucljax.sweeps.summary import settled
+from ucljax.sweeps.settling import steady
 
 HARD = ("hard", "--d", 3, "--seeds", 8, "--radius-scale", 0.1)
 
@@ -50,7 +50,7 @@ def test_json_equals_the_library_on_the_documented_keys(capsys):
 
 
 def test_settled():
-    verdicts = settled(np.array([100.9, 101.1, 0, 1, 5]), np.array([100, 100, 0, 0, np.nan]))
+    verdicts = steady(np.array([100.9, 101.1, 0, 1, 5]), np.array([100, 100, 0, 0, np.nan]))
     assert verdicts.tolist() == [True, False, True, False, False]
 
 

@@ -119,7 +119,7 @@ def test_the_stored_sample_extends_like_a_new_run(out):
     shutil.copytree(SAMPLE, out)
     options = {"gamma": [0.8, 0.9], "seeds": 2, "epsilon": [0.1, 1], "radius_scale": 0.1}
     with pytest.warns(UserWarning, match="replayed whole"):
-        xr.testing.assert_equal(sweep(out=out, **options), sweep(**options))
+        xr.testing.assert_equal(sweep(out=out, **options), sweep(gap="policy", **options))
     with xr.open_dataset(SAMPLE / "results.nc") as stored:
         kept = ucljax.load(out).sel(round=stored["round"])
         xr.testing.assert_equal(kept["mistakes"], stored["mistakes"])
