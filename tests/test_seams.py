@@ -56,7 +56,7 @@ def test_the_screen_equals_the_closed_form():
         x += rng.normal(size=x.shape) * 10 ** rng.uniform(-5, -1)
         if step % 50 in (45, 49):  # for a while, a low level matters
             radius = levels.radius.at[step // 50].multiply(1e-3 if step % 50 == 45 else 1e3)
-            levels, screen = levels._replace(radius=radius), screen.after_update(step // 50)
+            levels, screen = levels._replace(radius=radius), screen.after_update(step // 50, None)
         bound, screen = least(screen, levels, x)
         plain = [ucljax.ellipsoid_max(x, *levels.ellipsoid(i)) for i in range(levels.active)]
         assert_allclose(bound, np.min([ceiling, *plain], axis=0), atol=1e-13)

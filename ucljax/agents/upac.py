@@ -46,7 +46,7 @@ class UpacUclk(Optimist):
         samples = each(lambda row: self.estimator.sample(self, state, task, row), transitions)
         levels, assigned = update_levels(state.levels, self.schedule(task), samples)
         lowest = jnp.where(assigned > 0, assigned - 1, levels.size).min()
-        state = state._replace(levels=levels, plan=reopen(state.plan, lowest))
+        state = state._replace(levels=levels, plan=reopen(state.plan, lowest, samples.block))
         return self.estimator.after_update(self, state, task, transitions), assigned
 
 

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Integer
 
 from ucljax.confidence.ellipsoid import Ellipsoid
-from ucljax.confidence.levels import Levels, Sample, Schedule, corner, fitted, window
+from ucljax.confidence.levels import Levels, Sample, Schedule, fitted, window, with_window
+from ucljax.confidence.packed import Packed, fold_up
 from ucljax.core.arrays import count_up, put, stored, take
 from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
@@ -104,9 +105,8 @@ def _pass_on(
     due = reached & (indices <= levels.active)
     before = (stored(window(part, start, width, sample.block)) for part in levels[:4])
     added = each(add, (*before, level, jnp.stack(weights), due))
-    write = partial(lax.dynamic_update_slice, allow_negative_indices=False)
     parts = (
-        write(part, new, corner(part, start, sample.block))
+        with_window(part, start, sample.block, new, due)
         for part, new in zip(levels, added, strict=False)
     )
     index = jnp.where(start + width > levels.active, levels.size, start + width)
@@ -118,15 +118,38 @@ def _activate(schedule: Schedule, levels: Levels, wanted: Array) -> tuple[Levels
     """If `wanted`, activate the next level, and derive the one after it from that."""
     top, dtype = levels.active, levels.radius.dtype
     share = schedule.discount((top + 1).astype(dtype))
-    above, growth = levels.ellipsoid(top).thinned(jnp.where(share > 0, share, 1), schedule.ridge)
+    *fit, growth = _thinned(levels, top, jnp.where(share > 0, share, 1), schedule.ridge)
     log_det = take(levels.log_det, top) + growth
-    derived = (*above[:2], schedule.radius((top + 2).astype(dtype), log_det), log_det)
+    derived = (*fit, schedule.radius((top + 2).astype(dtype), log_det), log_det)
     changes = wanted & (top + 1 < levels.size) & (share > 0)
-    parts = (
-        put(part, top + 1, jnp.where(changes, new, take(part, top + 1)))
-        for part, new in zip(levels, derived, strict=False)
+    parts = jax.tree.map(
+        lambda part, new: put(part, top + 1, jnp.where(changes, new, take(part, top + 1))),
+        levels[:4],
+        derived,
     )
     return Levels._make([*parts, top + wanted.astype(top.dtype), *levels[5:]]), jnp.array(False)
+
+
+def _thinned(levels: Levels, index: Array, share: Array, ridge: Array) -> tuple[Array, Any, Array]:
+    """`Ellipsoid.thinned` of a level, in the stack's layout: ẑ, F and log det's growth."""
+    if not levels.packed:
+        above, growth = levels.ellipsoid(index).thinned(share, ridge)
+        return *above[:2], growth
+
+    def thin(row: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        block, learnt, estimate = row
+
+        def changed() -> tuple[Array, Array, Array]:
+            above, growth = levels.ellipsoid(index, block).thinned(share, ridge)
+            return above.estimate[:, 0], fold_up(above.factor[..., 0]), growth
+
+        blank = jnp.zeros(levels.factor.folded.shape[2:], share.dtype)
+        return lax.cond(learnt, changed, lambda: (estimate, blank, 0 * share))  # a prior stays one
+
+    learnt, prior = (take(part, index) for part in levels.factor[1:])
+    rows = jnp.arange(len(learnt), dtype=jnp.int32), learnt, take(levels.estimate, index).T
+    estimate, folded, growth = each(thin, rows)
+    return estimate.T, Packed(folded, learnt, prior), growth.sum()
 
 
 def deferring(levels: Levels, depth: int) -> Levels:
@@ -134,12 +157,12 @@ def deferring(levels: Levels, depth: int) -> Levels:
     zero = jnp.zeros_like(levels.estimate[0, :, 0])
     nothing = Sample(zero, zero[0], zero[0], jnp.int32(0), counter())
     idle = Backlog(nothing, jnp.int32(depth), jnp.array(False))
-    return Levels._make([*(part[:depth] for part in levels[:4]), *levels[4:-1], idle])
+    return Levels._make([*jax.tree.map(lambda part: part[:depth], levels[:4]), *levels[4:-1], idle])
 
 
 def rejoined(lowest: Levels, whole: Levels) -> Levels:
     """The whole stack, after its `deferring` part has moved on and caught up."""
-    parts = (jnp.concatenate([lowest[i], whole[i][lowest.size :]]) for i in range(4))
+    parts = jax.tree.map(lambda a, b: jnp.concatenate([a, b[lowest.size :]]), lowest[:4], whole[:4])
     return Levels._make([*parts, *lowest[4:-1], None])
 
 

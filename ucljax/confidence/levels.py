@@ -15,10 +15,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer
 
 from ucljax.confidence.ellipsoid import Ellipsoid
-from ucljax.core.arrays import contract, larger, smaller, take
+from ucljax.confidence.packed import Packed, is_wide
+from ucljax.core.arrays import contract, larger, smaller, stored, take
 from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
 from ucljax.core.gradients import lowest
+from ucljax.core.loops import each
 from ucljax.core.precision import checked, counter, is_traced, positive
 from ucljax.core.sharding import local
 
@@ -59,7 +61,7 @@ class Levels(NamedTuple):
     """A stack of `Ellipsoid`s. The active ones and the next are kept up to date."""
 
     estimate: Float[Array, "L n B"]
-    factor: Float[Array, "L n n B"]
+    factor: Any  # [L, n, n, B], or `Packed` where there are many wide blocks
     radius: Float[Array, " L"]
     log_det: Float[Array, " L"]  # log det(Σ/λ), summed over blocks
     active: Integer[Array, ""]
@@ -74,21 +76,44 @@ class Levels(NamedTuple):
     def ellipsoid(self, index: ArrayLike, block: ArrayLike | None = None) -> Ellipsoid:
         """The set of one level, or a single block of it."""
         if block is None or self.estimate.shape[-1] == 1:
-            return Ellipsoid(*(take(part, index) for part in self[:3]))
+            estimate, factor, radius = jax.tree.map(lambda part: take(part, index), self[:3])
+            return Ellipsoid(estimate, stored(factor.factors()) if self.packed else factor, radius)
         first, last = (jnp.asarray(at, jnp.int32) for at in (index, block))
         estimate, factor = (window(part, first, 1, last)[0] for part in self[:2])
         return Ellipsoid(estimate, factor, take(self.radius, index))
 
+    @property
+    def packed(self) -> bool:
+        """Whether the factors are `Packed`."""
+        return isinstance(self.factor, Packed)
 
-def corner(part: Array, first: Array, block: ArrayLike) -> tuple[ArrayLike, ...]:
-    """Where a level's block begins in one array of a stack."""
+    def ellipsoids(self, block: ArrayLike | None = None) -> Ellipsoid:
+        """`ellipsoid` of every level, on a leading axis."""
+        if self.packed:
+            return jax.vmap(lambda index: self.ellipsoid(index, block))(jnp.arange(self.size))
+        return _block(Ellipsoid(*self[:3]), block)
+
+
+def _corner(part: Array, first: Array, block: ArrayLike) -> tuple[ArrayLike, ...]:
     return (first, *[0 * first] * (part.ndim - 2), block)[: part.ndim]
 
 
-def window(part: Array, first: Array, width: int, block: ArrayLike) -> Array:
+def window(part: Array | Packed, first: Array, width: int, block: ArrayLike) -> Array:
     """One block of `width` levels, from one array of a stack."""
+    if isinstance(part, Packed):
+        return stored(part.window(first, width, block).factors())
     shape = (width, *part.shape[1:-1], 1)[: part.ndim]
-    return lax.dynamic_slice(part, corner(part, first, block), shape, allow_negative_indices=False)
+    return lax.dynamic_slice(part, _corner(part, first, block), shape, allow_negative_indices=False)
+
+
+def with_window(
+    part: Array | Packed, first: Array, block: ArrayLike, new: Array, changed: Array
+) -> Array | Packed:
+    """One array of a stack with a `window` replaced, in which only some levels have `changed`."""
+    if isinstance(part, Packed):
+        return part.holding(first, block, new, changed[:, None])
+    corner = _corner(part, first, block)
+    return lax.dynamic_update_slice(part, new, corner, allow_negative_indices=False)
 
 
 def _block(whole: Ellipsoid, block: ArrayLike | None) -> Ellipsoid:
@@ -113,10 +138,12 @@ def prior_levels(schedule: Schedule, size: int, features: int, blocks: int = 1) 
     dtype = jnp.result_type(schedule.ridge, 1.0)
     schedule = schedule._replace(ridge=positive("ridge", schedule.ridge)).in_dtype(dtype)
     factor = jnp.eye(features, dtype=dtype)[:, :, None] / jnp.sqrt(schedule.ridge)
-    log_det = jnp.zeros(size, dtype)
+    log_det, shape = jnp.zeros(size, dtype), (size, features, blocks)
     return Levels(
-        estimate=jnp.zeros((size, features, blocks), dtype),
-        factor=jnp.broadcast_to(factor, (size, features, features, blocks)),
+        estimate=jnp.zeros(shape, dtype),
+        factor=Packed.blank(factor[0, 0, 0], *shape)
+        if is_wide(*shape)
+        else jnp.broadcast_to(factor, (size, features, features, blocks)),
         radius=jax.vmap(schedule.radius)(jnp.arange(1, size + 1, dtype=dtype), log_det),
         log_det=log_det,
         active=jnp.int32(1),
@@ -139,7 +166,7 @@ def least_over(
     first = jnp.asarray(first, jnp.int32)
     if levels.size == 1:
         return smaller(ceiling, measure(first, levels.ellipsoid(0, block)))
-    if in_lockstep() and _block(Ellipsoid(*levels[:3]), block).factor.size <= _SMALL_STACK:
+    if in_lockstep() and levels.ellipsoids(block).factor.size <= _SMALL_STACK:
         return least_at_once(levels, measure, ceiling, first, block)
 
     def going(search: tuple[Array, Array]) -> Array:
@@ -166,7 +193,7 @@ def least_at_once(
         return jnp.where(counts, measure(index, ellipsoid), ceiling)
 
     indices = jnp.arange(levels.size, dtype=jnp.int32)
-    measures = jax.vmap(masked)(indices, _block(Ellipsoid(*levels[:3]), block))
+    measures = jax.vmap(masked)(indices, levels.ellipsoids(block))
     return smaller(ceiling, lowest(measures))
 
 
@@ -225,7 +252,7 @@ def covariances(levels: Levels) -> Float[Array, "L B n n"]:
     [[4. 0.]
      [0. 4.]]
     """
-    root = jnp.linalg.inv(jnp.moveaxis(levels.factor, -1, 1))
+    root = jnp.linalg.inv(jnp.moveaxis(levels.ellipsoids().factor, -1, 1))
     return jnp.einsum("lbki,lbkj->lbij", root, root, precision=lax.Precision.HIGHEST)
 
 
@@ -255,7 +282,23 @@ def contains(levels: Levels, z: Float[Array, "n B"]) -> Bool[Array, ""]:
     slack = 16 * jnp.finfo(z.dtype).eps
 
     def inside(index: Array, ellipsoid: Ellipsoid) -> Array:
-        distance = jnp.sqrt(ellipsoid.squared_distance(z).sum())
-        return distance <= ellipsoid.radius * (1 + slack) + slack
+        squared = _by_block(levels, index, z) if levels.packed else ellipsoid.squared_distance(z)
+        return jnp.sqrt(squared.sum()) <= ellipsoid.radius * (1 + slack) + slack
 
     return least_over(levels, inside, jnp.array(True))
+
+
+def _by_block(levels: Levels, index: Array, z: Float[Array, "n B"]) -> Float[Array, " B"]:
+    """`squared_distance` in a packed level."""
+
+    def distance(row: tuple[Array, ...]) -> Array:
+        block, learnt, point, in_prior = row
+
+        def solved() -> Array:
+            return levels.ellipsoid(index, block).squared_distance(point[:, None])[0]
+
+        return lax.cond(learnt, solved, lambda: in_prior)
+
+    error = (z - take(levels.estimate, index)) / take(levels.factor.prior, index)
+    blocks = jnp.arange(z.shape[1], dtype=jnp.int32)
+    return each(distance, (blocks, take(levels.factor.learnt, index), z.T, contract(error, error)))

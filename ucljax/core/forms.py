@@ -28,7 +28,7 @@ _FUSIBLE_NAMES = """
     cond convert_element_type copy cos custom_vmap_call div dynamic_slice dynamic_update_slice
     eq erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p lt max
     min mul ne neg not optimization_barrier or pad pow reduce_and reduce_max reduce_min
-    reduce_or reduce_sum rem reshape round rsqrt scan select_n shift_left shift_right_arithmetic
+    reduce_or reduce_sum rem reshape rev round rsqrt scan select_n shift_left shift_right_arithmetic
     shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub
     threefry2x32 transpose unstack while xla_metadata_value xor custom_jvp_call
 """

@@ -24,8 +24,8 @@ class Bound(Protocol):
     def least(self, task: Task, levels: Levels, x: Array, ceiling: Pairs) -> tuple[Pairs, "Bound"]:
         """min(`ceiling`, min_l max over z in set l of ⟨x, z⟩), for each pair's column of x."""
 
-    def after_update(self, index: ArrayLike) -> "Bound":
-        """The bound, once the levels from `index` up have changed."""
+    def after_update(self, index: ArrayLike, blocks: Array | None) -> "Bound":
+        """The bound, once the levels from `index` up have changed, in these blocks or in any."""
 
 
 def _closed_form(levels: Levels, x: Array, ceiling: Pairs, first: ArrayLike = 0) -> Pairs:
@@ -38,7 +38,7 @@ class ClosedForm(NamedTuple):
     def least(self, task: Task, levels: Levels, x: Array, ceiling: Pairs) -> tuple[Pairs, Bound]:
         return _closed_form(levels, x, ceiling), self
 
-    def after_update(self, index: ArrayLike) -> Bound:
+    def after_update(self, index: ArrayLike, blocks: Array | None) -> Bound:
         return self
 
 
@@ -67,7 +67,7 @@ class Screened(NamedTuple):
         floor, slope = jnp.full(pairs, jnp.inf, x.dtype), jnp.zeros((), x.dtype)
         return cls(jnp.int32(0), x, floor, slope, jnp.int32(0))
 
-    def after_update(self, index: ArrayLike) -> "Screened":
+    def after_update(self, index: ArrayLike, blocks: Array | None) -> "Screened":
         return self._replace(dormant=jnp.minimum(self.dormant, index))
 
     def least(self, task: Task, levels: Levels, x: Array, ceiling: Pairs) -> tuple[Pairs, Bound]:

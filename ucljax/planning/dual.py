@@ -202,8 +202,8 @@ class Tightened:
     planner: Planner = dataclasses.field(metadata={"static": True})
     features: Features
 
-    def after_update(self, index: ArrayLike) -> "Tightened":
-        return dataclasses.replace(self, loose=self.loose.after_update(index))
+    def after_update(self, index: ArrayLike, blocks: Array | None) -> "Tightened":
+        return dataclasses.replace(self, loose=self.loose.after_update(index, blocks))
 
     def least(self, task: Task, levels: Levels, x: Array, ceiling: Pairs) -> tuple[Pairs, Bound]:
         planner, centred = self.planner, self.features.centred

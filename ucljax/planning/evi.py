@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Integer
 
 from ucljax.confidence.levels import Levels
+from ucljax.confidence.packed import is_wide
 from ucljax.core.arrays import larger, smaller, stored
 from ucljax.core.checks import check_shapes
 from ucljax.core.forms import seed_kernel
@@ -18,6 +19,7 @@ from ucljax.core.sharding import local
 from ucljax.mdp.features import Features, Memo, Regressors
 from ucljax.mdp.task import Task
 from ucljax.planning import iteration
+from ucljax.planning.blockwise import Blockwise
 from ucljax.planning.bounds import AtOnce, Bound, ClosedForm, Screened
 from ucljax.planning.dual import Planner, Tightened
 from ucljax.planning.iteration import PlanStatus, converge, finish_sweep, first_iterate
@@ -56,6 +58,8 @@ def first_plan(
     """
     memo, pairs = Memo.blank(Features(centred), task), task.rewards.size
     bound: Bound = ClosedForm() if levels == 1 else Screened.blank(memo.regressors[1], pairs)
+    if levels and is_wide(levels, len(memo.regressors[1]), len(task.blocks)):
+        bound = Blockwise.blank(memo.regressors[1], levels, pairs)
     if planner:
         planner.check(task)
         multipliers = jnp.stack([planner.cold_start(task, len(memo.regressors[1]))] * (levels or 1))
@@ -64,11 +68,14 @@ def first_plan(
     return Plan(*first_iterate(task, tol, centred), anchor, anchor[0] + jnp.inf, memo, bound)
 
 
-def reopen(plan: Plan, changed: Integer[ArrayLike, ""] = 0) -> Plan:
-    """Start a new plan from the last one's V, after the levels from index `changed` up moved."""
+def reopen(plan: Plan, changed: Integer[ArrayLike, ""] = 0, blocks: Array | None = None) -> Plan:
+    """Start a new plan from the last one's V, after the levels from index `changed` up moved.
+
+    They moved in the listed `blocks`, by default in all.
+    """
     return plan._replace(
         anchor_bound=jnp.full_like(plan.anchor_bound, jnp.inf),
-        bound=plan.bound.after_update(changed),
+        bound=plan.bound.after_update(changed, blocks),
         sweeps=jnp.zeros_like(plan.sweeps),
     )
 

@@ -39,7 +39,7 @@ def outlines(
     centres = np.asarray(jax.jit(jax.vmap(chosen))(levels.estimate))
     slopes = jax.jit(jax.jacrev(chosen))(jnp.zeros_like(levels.estimate[0]))
     # A set is ẑ + β·F·u over the unit ball of u, and θ is affine in z.
-    images = np.einsum("l,cnb,lnmb->lcmb", levels.radius, slopes, levels.factor)
+    images = np.einsum("l,cnb,lnmb->lcmb", levels.radius, slopes, levels.ellipsoids().factor)
     squares, directions = np.linalg.eigh(np.einsum("lcmb,lemb->lce", images, images))
     angles = np.linspace(0, 2 * np.pi, 200)
     rims = (directions * np.sqrt(squares.clip(0))[:, None]) @ [np.cos(angles), np.sin(angles)]
