@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
@@ -34,6 +35,7 @@ _FUSIBLE_NAMES = """
 """
 _FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
 _SMALL_PRODUCT = 1024  # entries of an operand
+_HUGE = 2**21  # entries: XLA would not fuse the call, and would copy the array in and out
 
 
 def _is_fusible(equation: JaxprEqn) -> bool:
@@ -70,7 +72,13 @@ def in_lockstep() -> bool:
 
 def in_sequence(function: Callable[..., Any]) -> Callable[..., Any]:
     """The native form of a one-seed function, whose `vmap` takes one seed after another."""
-    return jax.custom_batching.sequential_vmap(fused(function))
+    one_function = fused(function)
+
+    def run(*args: Any) -> Any:
+        largest = max(map(np.size, jax.tree.leaves(args)), default=0)
+        return (function if largest > _HUGE else one_function)(*args)
+
+    return jax.custom_batching.sequential_vmap(run)
 
 
 def seed_kernel(function: Kernel, native: Callable[..., Any] = in_sequence) -> Kernel:

@@ -1,6 +1,7 @@
 """Playing a batch of seeds for a slice of time. Threads and Ray workers both call `play`."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -18,7 +19,7 @@ from ucljax.simulation.carry import Carry, start
 from ucljax.simulation.ladder import checkpoints, is_rung
 from ucljax.simulation.rollouts import THEOREM, Rollout
 from ucljax.simulation.run import climb
-from ucljax.simulation.ticks import Progress
+from ucljax.simulation.ticks import Progress, Setup
 from ucljax.sweeps.describing.cells import Cell, seed_keys
 from ucljax.sweeps.measurements import MEASUREMENTS
 from ucljax.sweeps.storing.parts import CARRY_VERSION, Arrays, Part, StaleCarryError
@@ -76,6 +77,12 @@ def start_arguments(cell: Cell) -> tuple[Agent[Any], np.ndarray, float | None, R
 
 _start_batch = jax.jit(start_batch)
 _step = jax.jit(jax.vmap(climb, (0, None, 0, None)))
+_LARGE_CARRY = 2**24  # bytes of a seed, from which a copy costs more than a call per checkpoint
+
+
+@functools.partial(jax.jit, donate_argnames="progress")
+def _step_in_place(setup: Setup, progress: Progress, *rest: Any) -> Any:
+    return _step(Carry(setup, progress), *rest)
 
 
 class _Pace:
@@ -156,6 +163,8 @@ class _Batch:
             if saved:
                 carry = _unpack({k: a[first : first + width] for k, a in saved.items()}, carry)
             self.pieces[first] = self._park(carry)
+        leaves = jax.tree.leaves(carry.progress)
+        self.in_place = sum(leaf.nbytes for leaf in leaves) > _LARGE_CARRY * width
 
     def gathered(self, pieces: Iterable[Any]) -> Any:
         """Arrays by piece, as arrays by seed."""
@@ -172,13 +181,18 @@ class _Batch:
         return self.gathered((c.progress.round, c.progress.sweeps) for c in pieces.values())
 
     def climbed(self, window: list[int], rows: int, sweeps: int) -> tuple[dict[int, Carry], Arrays]:
-        """The pieces after one call each, and their measurements."""
+        """The pieces after one call each, and their measurements. It uses up those `in_place`."""
         moved, runs = {}, []
         for first, carry in self.pieces.items():
             steps = np.where(first + self._lanes < self._count, len(window), 0)
-            progress, run = self._park(_step(carry, np.resize(window, rows), steps, sweeps))
+            covered, rest = (
+                np.array(carry.progress.covered),
+                (np.resize(window, rows), steps, sweeps),
+            )
+            result = _step_in_place(*carry, *rest) if self.in_place else _step(carry, *rest)
+            progress, run = self._park(result)
             if not is_rung(window[0]):  # a longer run has no other test of coverage
-                progress = progress._replace(covered=carry.progress.covered)
+                progress = progress._replace(covered=covered)
             moved[first] = carry._replace(progress=progress)
             runs.append({name: getattr(run, name) for name in MEASUREMENTS})
         return moved, self.gathered(runs)
@@ -220,6 +234,7 @@ def play(
     if ahead[0] == first.min() and ahead[0] in part.measured:
         del ahead[0]  # or a slice of one call would never get further
     rows = 1 if cell.fixed_probes else min(max(_ROWS // chunk.width, 1), _WINDOW)
+    rows = 1 if batch.in_place else rows  # a longer call may be void
     pace, going, detour = _Pace(rows), True, False
     while ahead and going:
         window = pace.window(ahead, int(reached.min()))
