@@ -59,6 +59,7 @@ def fused(function: Callable[..., Any], used: int = 0) -> Callable[..., Any]:
     def tagged(*args: Any) -> Any:
         fusible = not unfusible(call.trace(*args).jaxpr.jaxpr)
         tags = {"xla_cpu_small_call": "true"} if fusible else {}
+        args = lax.optimization_barrier(args)  # XLA would move a constant in, and leave it unused
         # Kept apart from its caller, the function rounds alike in a batch of any size.
         return set_xla_metadata(call(*args), inlineable="false", **tags)[0]
 

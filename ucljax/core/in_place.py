@@ -36,37 +36,28 @@ class _Row(NamedTuple):
         return self.updated(stored(_read(value)), [0] * (self.table.ndim - 1))
 
     def sliced(self, corner: Sequence[ArrayLike], shape: Sequence[int]) -> Array:
-        flat, piece, at = self._flattened(corner, shape)
-
-        def read(table: Array, at: list[Array]) -> Array:
-            return lax.dynamic_slice(table.reshape(flat), at, piece, allow_negative_indices=False)
-
-        return self._apart(read, piece, at).reshape(shape)
+        piece = (1, *shape)
+        read = functools.partial(lax.dynamic_slice, slice_sizes=piece, allow_negative_indices=False)
+        return _apart(read, piece, self.table, self._at(corner))[0]
 
     def updated(self, update: Array, corner: Sequence[ArrayLike]) -> "_Row":
-        def write(table: Array, update: Array, at: list[Array]) -> Array:
-            return lax.dynamic_update_slice(table, update[None], at, allow_negative_indices=False)
+        write = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
+        table = _apart(write, update.shape, self.table, update[None], self._at(corner))
+        return self._replace(table=table)
 
-        at = [self.seed, *(jnp.asarray(index, self.seed.dtype) for index in corner)]
-        return self._replace(table=self._apart(write, update.shape, update, at))
+    def _at(self, corner: Sequence[ArrayLike]) -> list[Array]:
+        return [self.seed, *(jnp.asarray(index, self.seed.dtype) for index in corner)]
 
-    def _flattened(self, corner: Sequence[ArrayLike], shape: Sequence[int]) -> Any:
-        """The table's shape, the piece's and its corner, with the last whole axes as one."""
-        whole = self.table.shape
-        cut = max((i + 1 for i, size in enumerate(shape) if size != whole[i + 1]), default=0)
-        rest = math.prod(shape[cut:])
-        at = [self.seed, *(jnp.asarray(index, self.seed.dtype) for index in (*corner[:cut], 0))]
-        return (*whole[: cut + 1], rest), (1, *shape[:cut], rest), at
 
-    def _apart(self, access: Callable[..., Array], piece: Sequence[int], *args: Any) -> Array:
-        """An access in a call of its own.
+def _apart(access: Callable[..., Array], piece: Sequence[int], table: Array, *args: Any) -> Array:
+    """An access to a table, in a call of its own.
 
-        XLA takes a kernel that has a whole table as an operand for heavy work. Two of them side by
-        side make it give up the single function for threads, which is up to 40 times slower.
-        """
-        if math.prod(piece) * self.table.dtype.itemsize >= _LARGE:
-            return access(self.table, *args)
-        return set_xla_metadata(jax.jit(access)(self.table, *args), inlineable="false")
+    XLA takes a kernel that has a whole table as an operand for heavy work. Two of them side by
+    side make it give up the single function for threads, which is up to 40 times slower.
+    """
+    if math.prod(piece) * table.dtype.itemsize >= _LARGE:
+        return access(table, *args)
+    return set_xla_metadata(jax.jit(access)(table, *args), inlineable="false")
 
 
 _Value = _Row | Array
