@@ -1,5 +1,6 @@
 """Large models: reading them, their memory, the cost of a sweep, and learning curves."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -103,9 +104,9 @@ def checking(repeats):
         }
 
 
-def _inventory(states=121, actions=11):
-    """Order what the shelf can take, then meet a Poisson demand of at most 20."""
-    demand = stats.poisson.pmf(np.arange(21), 5)
+def _inventory(most=20, states=121, actions=11):
+    """Order what the shelf can take, then meet a Poisson demand of at most `most`."""
+    demand = stats.poisson.pmf(np.arange(most + 1), 5)
     kernel, rewards = np.zeros((2, states, actions, states))
     for stock, order, sold in np.ndindex(states, actions, len(demand)):
         if stock + order < states:
@@ -116,13 +117,11 @@ def _inventory(states=121, actions=11):
 
 
 def known_support(repeats):
-    """64 seeds of 100 rounds under `--support known`, once each, compilation included."""
+    """The memory of 64 seeds and 10 rounds under `--support known`, once each."""
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder, "inventory.npz"), **_inventory())
-        for name, source in {
-            "rainy Taxi": ["gym:Taxi-v4", "--set", "is_rainy=true"],
-            "inventory, 121×11": [path],
-        }.items():
-            options = "--support known --seeds 64 --rounds 100 --gap policy"
+        sources = {"rainy Taxi": ["gym:Taxi-v4", "--set", "is_rainy=true"], "inventory": [path]}
+        for (name, source), gap in itertools.product(sources.items(), ["theorem", "policy"]):
+            options = f"--support known --seeds 64 --rounds 10 --gap {gap}"
             seconds, peak, _ = command(*source, *options.split())
-            yield {"model": name, "seconds": seconds, "peak MB": peak / 1e6}
+            yield {"model": name, "gap": gap, "seconds": seconds, "peak MB": peak / 1e6}
