@@ -1,7 +1,7 @@
 """UPAC-UCLK with each sample divided by half the span of V. From the project's folder:
 
 ucljax run hard --d 3 --agent upac-uclk,examples.span_weighted:agent \
-    --seeds 64 --rounds 1e9 --leap 0.05 --epsilon 0.1
+    --seeds 64 --rounds 1e9 --leap 0.05 --epsilon 0.1 --gap policy
 
 V(s') lies in an interval of known length, so by Hoeffding's lemma the divided noise is
 1-sub-Gaussian. The self-normalised bound then holds with 1 in place of H/2.

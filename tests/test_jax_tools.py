@@ -86,7 +86,7 @@ def test_a_healthy_run_passes_debug_nans_and_the_strict_flags(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("gap", ["policy", "rollout"])
+@pytest.mark.parametrize("gap", ["policy", "theorem"])
 @pytest.mark.parametrize(
     "model", [lambda: riverswim(3), lambda: gridworld(KEY, 9, d=2)], ids=["tabular", "sparse"]
 )
