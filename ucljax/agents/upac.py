@@ -22,6 +22,7 @@ from ucljax.mdp.task import Task
 from ucljax.planning.dual import Planner
 from ucljax.planning.evi import evi_sweep, reopen
 from ucljax.planning.iteration import PlanStatus, checked_tol, greedy
+from ucljax.planning.newton import hastened
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +33,7 @@ class UpacUclk(Optimist):
     def plan_step(self, state: State, task: Task) -> tuple[State, PlanStatus]:
         """1. Plan: a sweep of ML-EVI, Q = r + γ·min_l max over θ in set l of ⟨θ, φ_V⟩."""
         plan, status = evi_sweep(task, state.levels, state.plan)
+        plan = hastened(task, state.levels, state.plan.value, plan, status.done)
         replanning = state.replanning.after_sweep(state.levels, status.done)
         return state._replace(plan=plan, replanning=replanning), status
 

@@ -32,6 +32,13 @@ class Ellipsoid(NamedTuple):
             return total(self.estimate * x) + self.radius * root(widths)
         return contract(self.estimate, x) + self.radius * root(_squared_widths(x, self.factor))
 
+    def maximiser(self, x: Float[Array, "n #P"]) -> Float[Array, "n P"]:
+        """Where each `maximum` lies: ẑ + β·Σ⁻¹x over the width of x."""
+        whitened = stored(contract(self.factor, x[:, None]))
+        squared = contract(whitened, whitened) + jnp.finfo(x.dtype).tiny
+        u = whitened * stored(self.radius * lax.rsqrt(squared))[None]
+        return self.estimate + contract(jnp.swapaxes(self.factor, 0, 1), u[:, None])
+
     def squared_width(self, x: Float[Array, " n"]) -> Scalar:
         """‖x‖² in the Σ⁻¹ norm of a single block."""
         whitened = contract(self.factor[:, :, 0], x[:, None])
