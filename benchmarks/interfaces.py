@@ -44,7 +44,7 @@ def own_scan(agent, rounds, key, mdp):
 
 
 def compare(repeats, family, options, seeds, rounds):
-    given = {"radius_scale": 0.1, **options, "seeds": seeds, "rounds": rounds}
+    given = {"radius_scale": 0.1, "gap": "policy", **options, "seeds": seeds, "rounds": rounds}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     lines = [command(family, *flags)[2][0] for _ in range(repeats)]
     rate = statistics.median(line["rounds_per_second"] for line in lines)
@@ -65,7 +65,7 @@ def compare(repeats, family, options, seeds, rounds):
     scan, playable = functools.partial(own_scan, agent, rounds), not (cell.leap or cell.rollout)
     simulated = seconds(simulate)
     return {
-        "case": " ".join([family, *flags[1:]]),
+        "case": " ".join([family, *(f for f in flags[1:] if f != "--gap=policy")]),
         "command line, rounds/s": [line["rounds_per_second"] for line in lines],
         "sweep": ratios(seeds * rounds / rate, swept),
         "vmap(simulate)": ratios(len(keys) * rounds * cores / rate, simulated),

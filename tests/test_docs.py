@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import ucljax
 from tests.helpers import run_json
 
 ROOT = Path(__file__).parents[1]
@@ -42,3 +43,11 @@ def test_the_tutorial(tmp_path, monkeypatch):
     published, weighted = found["last"]["mistakes"].mean("seed")
     assert 50 < published / weighted < 200
     assert {path.name for path in tmp_path.glob("*.png")} == {"ellipses.png", "mistakes.png"}
+
+
+def test_every_public_function_has_an_example():
+    modules = ucljax, ucljax.envs, ucljax.report
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    functions = {name: f for name, f in public.items() if callable(f) and not isinstance(f, type)}
+    assert len(functions) > 40
+    assert not [name for name, function in functions.items() if ">>>" not in function.__doc__]

@@ -48,6 +48,7 @@ def test_it_is_the_attribute_that_makes_it_so(attribute, monkeypatch, tmp_path):
     assert (len(operations) == 1) == (attribute == "xla_cpu_small_call"), operations
 
 
+@pytest.mark.long
 def test_a_step_of_many_seeds_is_one_operation_and_copies_no_stack(tmp_path):
     task, agent = small().task, ucljax.upac_uclk(0.05)
     states = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * 500), agent.init(KEY, task))

@@ -68,7 +68,14 @@ def start(
     leap: ArrayLike = 0.0,
     gap: str | Rollout = "policy",
 ) -> Carry:
-    """A run before its first round. See `simulate` for the arguments."""
+    """A run before its first round. See `simulate` for the arguments.
+
+    >>> import ucljax
+    >>> key = jax.random.key(0)
+    >>> carry = ucljax.start(key, ucljax.envs.hard(key, d=3), ucljax.upac_uclk(), epsilons=[0.1])
+    >>> print(carry.progress.round)
+    0
+    """
     task = mdp.task
     if task.rewards.ndim != 2:
         raise ValueError("this is a batch of models: map over it with jax.vmap")
@@ -120,6 +127,12 @@ def advance(carry: Carry, until: ArrayLike, max_sweeps: ArrayLike | None = None)
 
     Stopping for `max_sweeps` never changes a result. `until` does when leaping or probing, as
     it ends an epoch and a stratum. A traced `until` past the dtype's limit stops at the limit.
+
+    >>> import ucljax
+    >>> key = jax.random.key(0)
+    >>> carry = ucljax.start(key, ucljax.envs.hard(key, d=3), ucljax.upac_uclk(), epsilons=[0.1])
+    >>> print(ucljax.advance(ucljax.advance(carry, 10), 25).progress.round)
+    25
     """
     check_rounds(until, carry.setup.thresholds.dtype)
     return carry._replace(progress=_advance(*carry, jnp.asarray(until).astype(int), max_sweeps))
@@ -134,7 +147,16 @@ def _advance(setup: Setup, progress: Progress, until: Array, max_sweeps: Any) ->
 
 
 def rollout_gap(key: PRNGKeyArray, carry: Carry, rollout: Rollout | None = None) -> GapEstimate:
-    """The theorem's gap of a run's coming round, in the user's units, with its standard error."""
+    """The theorem's gap of a run's coming round, in the user's units, with its standard error.
+
+    It is V*(s_t) − E[Σ_k γ^k·r_(t+k)], for the agent as it goes on learning.
+
+    >>> import ucljax
+    >>> key = jax.random.key(0)
+    >>> carry = ucljax.start(key, ucljax.envs.hard(key, d=3), ucljax.upac_uclk(), epsilons=[0.1])
+    >>> print(f"{ucljax.rollout_gap(key, carry).gap:.2f}")
+    2.24
+    """
     if carry.setup.leap is not None:
         raise ValueError(
             "rollout_gap needs a run with leap=0: an epoch ends where the agent would never be. "

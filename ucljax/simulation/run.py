@@ -94,7 +94,15 @@ def _probed(run: Run, setup: Setup, totals: Totals, sound: Array) -> Run:
 @jax.jit
 @local
 def measure(carry: Carry) -> tuple[Carry, Run]:
-    """Take a checkpoint: test coverage, and read the totals."""
+    """Take a checkpoint: test coverage, and read the totals.
+
+    >>> import ucljax
+    >>> key = jax.random.key(0)
+    >>> carry = ucljax.start(key, ucljax.envs.hard(key, d=3), ucljax.upac_uclk(), epsilons=[0.1])
+    >>> carry, totals = ucljax.measure(ucljax.advance(carry, 25))
+    >>> print(totals.rounds, totals.covered)
+    25 True
+    """
     setup, progress = carry
     agent, task, tally = setup.agent, setup.mdp.task, progress.tally
     leap = jnp.zeros((), task.dtype) if setup.leap is None else setup.leap
@@ -163,6 +171,15 @@ def simulate(
         gap: "policy" holds each round's policy for ever, and is exact. "theorem" also estimates
             `n_epsilon`, from the gap of the agent that goes on learning, in under twice the time.
             "rollout", or a `Rollout`, takes more probes, and puts the estimate in `mistakes` too.
+
+    With G_t = V*(s_t) − V^π(s_t) for round t's policy π, `mistakes` is Σ_t [G_t > ε], and `regret`
+    is Σ_t G_t.
+
+    >>> import ucljax
+    >>> key = jax.random.key(0)
+    >>> run = ucljax.simulate(key, ucljax.envs.hard(key, d=3), ucljax.upac_uclk(), 10, [0.1, 20])
+    >>> print(run.rounds, run.mistakes[-1, 1], run.ok[-1])
+    [ 1  2  3  4  6  7 10] 0 True
     """
     ladder = np.array(checkpoints(whole_rounds(rounds, mdp)))
     return _whole_run(start(key, mdp, agent, epsilons, leap, gap), ladder)
