@@ -19,7 +19,13 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/interface.md", "docs/sweeps.md", "docs/planners.md", "docs/models.md"],
+    [
+        "README.md",
+        pytest.param("docs/interface.md", marks=pytest.mark.long),
+        "docs/sweeps.md",
+        "docs/planners.md",
+        "docs/models.md",
+    ],
 )
 def test_python_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
