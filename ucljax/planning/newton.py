@@ -18,7 +18,7 @@ from ucljax.planning.evi import Plan
 
 # A plan that the first steps do not finish is far from linear, and needs sweeps between them. At
 # last it is left to the sweeps, which are sure to converge.
-_FIRST, _THEN_EVERY, _LAST = 3, 4, 40
+_FIRST, _THEN_EVERY, _LAST = 2, 4, 40
 _HORIZONS = 3  # the flow is followed for this many, which leaves e⁻³ of it
 
 Values = Float[Array, " S"]
