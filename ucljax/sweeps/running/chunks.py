@@ -5,6 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from ucljax.simulation.run import climb
 from ucljax.simulation.ticks import Progress, Setup
 from ucljax.sweeps.describing.cells import Cell, seed_keys
 from ucljax.sweeps.measurements import MEASUREMENTS
+from ucljax.sweeps.running.devices import current_device, simulating
 from ucljax.sweeps.storing.parts import CARRY_VERSION, Arrays, Part, StaleCarryError
 
 _CALL_SECONDS = 0.25  # short enough for Ctrl-C and the progress bar
@@ -30,6 +32,9 @@ _LONGEST_CALL_SECONDS = 10.0
 _WINDOW = 12  # checkpoints in one call: early ones lie so close that calls would cost the most
 _SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
 _ROWS = 3072  # of measurements that one call returns, over all seeds
+_LARGE_CARRY = 2**24  # bytes of a seed, from which a copy costs more than a call per checkpoint
+# The loops are short and unrolled by hand. LLVM's higher levels only make them longer and slower.
+_CPU = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
 _ANCHOR = "probes.anchor."
 
 
@@ -75,14 +80,54 @@ def start_arguments(cell: Cell) -> tuple[Agent[Any], np.ndarray, float | None, R
     return cell.agent(), np.array(cell.epsilons), cell.leap or None, cell.rollout
 
 
-_start_batch = jax.jit(start_batch)
-_step = jax.jit(jax.vmap(climb, (0, None, 0, None)))
-_LARGE_CARRY = 2**24  # bytes of a seed, from which a copy costs more than a call per checkpoint
+def _climb_batch(setup: Setup, progress: Progress, *rest: Any) -> Any:
+    return jax.vmap(climb, (0, None, 0, None))(Carry(setup, progress), *rest)
 
 
-@functools.partial(jax.jit, donate_argnames="progress")
-def _step_in_place(setup: Setup, progress: Progress, *rest: Any) -> Any:
-    return _step(Carry(setup, progress), *rest)
+@functools.cache
+def _jitted(function: Callable[..., Any], lockstep: bool, donated: tuple[int, ...] = ()) -> Any:
+    return jax.jit(function, donate_argnums=donated, compiler_options={} if lockstep else _CPU)
+
+
+def _moves_in_place(carry: Carry) -> bool:
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry.progress))
+    return size > _LARGE_CARRY * len(carry.progress.round)
+
+
+def _climber(carry: Carry) -> Any:
+    return _jitted(_climb_batch, in_lockstep(), (1,) if _moves_in_place(carry) else ())
+
+
+def _step(carry: Carry, ladder: np.ndarray, steps: np.ndarray, sweeps: int) -> Any:
+    """`climb` for a batch. It uses up a carry that `_moves_in_place`."""
+    return _climber(carry)(*carry, ladder, steps, sweeps)
+
+
+def _rows(chunk: Chunk, carry: Carry) -> int:
+    """The most checkpoints in one call. One with several may be void, and needs its old carry."""
+    if chunk.cell.fixed_probes or _moves_in_place(carry):
+        return 1
+    return min(max(_ROWS // chunk.width, 1), _WINDOW)
+
+
+def compile_programs(chunk: Chunk) -> None:
+    """Compile the programs that draw, start and climb side by side, the longest first."""
+    cell, seeds = chunk.cell, np.resize(chunk.seeds, chunk.width)
+    models = jax.tree.map(lambda s: s.update(shape=(chunk.width, *s.shape)), cell.outline)
+    starting = _jitted(start_batch, in_lockstep()).trace(seeds, models, *start_arguments(cell))
+    carry = starting.out_info
+    climbing = _climber(carry).trace(*carry, np.ones(_rows(chunk, carry), int), 0 * seeds, 1)
+    device = current_device()
+
+    def compiled(lowered: Any) -> None:
+        with jax.default_device(device), simulating():
+            lowered.compile()
+
+    with futures.ThreadPoolExecutor() as threads:
+        compiling = [threads.submit(compiled, traced.lower()) for traced in (climbing, starting)]
+        cell.models(seeds)
+    for future in compiling:
+        future.result()
 
 
 class _Pace:
@@ -157,14 +202,13 @@ class _Batch:
         self._count, self._lanes = len(seeds), np.arange(width)
         self._park = jax.device_get if len(seeds) > width else lambda carry: carry
         self.pieces: dict[int, Carry] = {}
+        starting = _jitted(start_batch, in_lockstep())
         for first in range(0, len(seeds), width):
             own = seeds[np.minimum(first + self._lanes, len(seeds) - 1)]
-            carry = _start_batch(own, cell.models(own), *start_arguments(cell))
+            carry = starting(own, cell.models(own), *start_arguments(cell))
             if saved:
                 carry = _unpack({k: a[first : first + width] for k, a in saved.items()}, carry)
             self.pieces[first] = self._park(carry)
-        leaves = jax.tree.leaves(carry.progress)
-        self.in_place = sum(leaf.nbytes for leaf in leaves) > _LARGE_CARRY * width
 
     def gathered(self, pieces: Iterable[Any]) -> Any:
         """Arrays by piece, as arrays by seed."""
@@ -181,16 +225,12 @@ class _Batch:
         return self.gathered((c.progress.round, c.progress.sweeps) for c in pieces.values())
 
     def climbed(self, window: list[int], rows: int, sweeps: int) -> tuple[dict[int, Carry], Arrays]:
-        """The pieces after one call each, and their measurements. It uses up those `in_place`."""
+        """The pieces after one call each, and their measurements."""
         moved, runs = {}, []
         for first, carry in self.pieces.items():
             steps = np.where(first + self._lanes < self._count, len(window), 0)
-            covered, rest = (
-                np.array(carry.progress.covered),
-                (np.resize(window, rows), steps, sweeps),
-            )
-            result = _step_in_place(*carry, *rest) if self.in_place else _step(carry, *rest)
-            progress, run = self._park(result)
+            covered = np.array(carry.progress.covered)
+            progress, run = self._park(_step(carry, np.resize(window, rows), steps, sweeps))
             if not is_rung(window[0]):  # a longer run has no other test of coverage
                 progress = progress._replace(covered=covered)
             moved[first] = carry._replace(progress=progress)
@@ -233,8 +273,7 @@ def play(
     ahead = [c for c in checkpoints(chunk.rounds) if c >= first.max()]
     if ahead[0] == first.min() and ahead[0] in part.measured:
         del ahead[0]  # or a slice of one call would never get further
-    rows = 1 if cell.fixed_probes else min(max(_ROWS // chunk.width, 1), _WINDOW)
-    rows = 1 if batch.in_place else rows  # a longer call may be void
+    rows = _rows(chunk, batch.pieces[0])
     pace, going, detour = _Pace(rows), True, False
     while ahead and going:
         window = pace.window(ahead, int(reached.min()))

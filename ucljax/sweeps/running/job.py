@@ -7,6 +7,7 @@ import itertools
 import math
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent import futures
 from pathlib import Path
@@ -20,7 +21,7 @@ from ucljax.envs.inputs import note
 from ucljax.sweeps.describing.cells import cells_of
 from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running import devices, layout
-from ucljax.sweeps.running.chunks import Chunk
+from ucljax.sweeps.running.chunks import Chunk, compile_programs
 from ucljax.sweeps.running.pools import LocalPool, Pool, first_round
 from ucljax.sweeps.running.timing import Timing, Trial, effort
 from ucljax.sweeps.running.worker import Worker
@@ -164,8 +165,11 @@ class Job:
         def compile_share(worker: int) -> None:
             peers = [other for other, device in enumerate(places) if device == places[worker]]
             for program, chunk in self._until_stopped(programs[peers.index(worker) :: len(peers)]):
-                taken = pool.play(worker, first_round(chunk), Part(), lambda _: True, False).seconds
-                seconds[program] = max(seconds[program], taken)
+                began = time.perf_counter()
+                with jax.default_device(places[worker]), devices.simulating():
+                    compile_programs(chunk)
+                pool.play(worker, first_round(chunk), Part(), lambda _: True, False)
+                seconds[program] = max(seconds[program], time.perf_counter() - began)
 
         def time_share(worker: int) -> None:
             for program, chunk in self._until_stopped(programs[worker :: len(places)]):
