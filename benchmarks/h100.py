@@ -87,7 +87,7 @@ def cell_of(family, **options):
 def swept(family, seeds, rounds, **options):
     """A sweep's own driver, paced by the modelled clock. When leaping, a step is a plan."""
     cell, lanes = cell_of(family, **options), np.arange(seeds)
-    carry = chunks._start_batch(lanes, cell.models(lanes), *chunks.start_arguments(cell))
+    carry = jax.jit(chunks.start_batch)(lanes, cell.models(lanes), *chunks.start_arguments(cell))
 
     def call(batches, ladder, sweeps):
         return jax.vmap(climb, (0, None, 0, None))(batches[0], ladder, batches[1], sweeps)

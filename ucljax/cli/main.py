@@ -121,6 +121,7 @@ def _is_the_users(error: BaseException, arguments: Sequence[str]) -> bool:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Status 2 means bad input, and 1 a failure on the way."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    gc.set_threshold(10**6)  # imports and tracing make many objects, and little garbage
     options = vars(_parser(arguments).parse_args(arguments))
     command = options.pop("command")
     tolerate_any_encoding()

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # its submodules load on first use
 from jaxtyping import Bool, Float, Integer
-from scipy import special
 
 _WALKED, _PLACED = 5_000, 15_000  # steps
 _FALSE_ALARM = 1e-6  # the chance that a right table is refused
@@ -97,7 +97,7 @@ def check_against_steps(env: Any, moves: Moves) -> None:
     totals = {pair: counts.total() for pair, counts in seen.items()}
     hits, tries = np.array([(seen[pair][outcome], totals[pair]) for pair, outcome in tests]).T
     chances = np.array([listed[pair][outcome] for pair, outcome in tests], float).clip(0, 1)
-    tails = np.minimum(special.bdtr(hits, tries, chances), special.bdtrc(hits - 1, tries, chances))
+    tails = np.minimum(scipy.special.bdtr(hits, tries, chances), scipy.special.bdtrc(hits - 1, tries, chances))
     if tails[worst := tails.argmin()] < _FALSE_ALARM / (2 * len(tests)):
         pair, (state, reward, ends) = tests[worst]
         event = f"a reset gave state {state}"
