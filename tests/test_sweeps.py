@@ -1,6 +1,7 @@
 """Grids, and the user's own families and agents."""
 
 import functools
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running import chunks
 from ucljax.sweeps.running.chunks import Chunk
 from ucljax.sweeps.running.job import open_job
-from ucljax.sweeps.running.timing import Trial
+from ucljax.sweeps.running.timing import Trial, seconds_per_seed
 
 sweep = functools.partial(ucljax.sweep, seeds=8, rounds=100, progress=False)
 
@@ -191,3 +192,27 @@ def test_the_forecast_sees_past_the_fixed_cost_of_a_call(call_cost):
             break
     assert now < 2
     assert 1000 <= trial.seconds_per_seed() < 1500
+
+
+@pytest.mark.parametrize("knee", [1e3, 1e5, 1e7])
+def test_the_forecast_follows_a_few_seeds_to_where_epochs_grow(knee):
+    now, cell = 0.0, SimpleNamespace(fixed_probes=False, leap=0.05)
+
+    def seconds(rounds):  # of a seed: 20 ns a round, and then a fixed time for each decade
+        return 2e-8 * knee * np.log1p(rounds / knee)
+
+    def play(chunk, watch):
+        nonlocal now
+        now += 0.05
+        for before, reached in itertools.pairwise((0, *checkpoints(chunk.rounds))):
+            now += 0.003 + len(chunk.seeds) * (seconds(reached) - seconds(before))
+            if not watch(np.full(len(chunk.seeds), reached)):
+                return
+
+    chunk = Chunk(cell, (range(256),), 256, rounds=10**14)
+    true = seconds(1e14) + (0.05 + 0.003 * len(checkpoints(10**14))) / 256
+    hasty, patient = (
+        seconds_per_seed(chunk, play, lambda _, b=b: b, lambda: now) for b in (False, True)
+    )
+    assert 0.5 < patient / true < 2
+    assert knee < 1e7 or hasty < true / 3

@@ -51,7 +51,7 @@ def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any
 
     with open_job(study, dry=dry_run) as job:
         if dry_run:
-            job.prepare()
+            job.prepare(patient=True)
             outlook = tables.outlook(job)
             print(jsonlib.dumps(outlook) if json else tables.describe(outlook))
             return 0

@@ -97,7 +97,9 @@ def check_against_steps(env: Any, moves: Moves) -> None:
     totals = {pair: counts.total() for pair, counts in seen.items()}
     hits, tries = np.array([(seen[pair][outcome], totals[pair]) for pair, outcome in tests]).T
     chances = np.array([listed[pair][outcome] for pair, outcome in tests], float).clip(0, 1)
-    tails = np.minimum(scipy.special.bdtr(hits, tries, chances), scipy.special.bdtrc(hits - 1, tries, chances))
+    tails = np.minimum(
+        scipy.special.bdtr(hits, tries, chances), scipy.special.bdtrc(hits - 1, tries, chances)
+    )
     if tails[worst := tails.argmin()] < _FALSE_ALARM / (2 * len(tests)):
         pair, (state, reward, ends) = tests[worst]
         event = f"a reset gave state {state}"

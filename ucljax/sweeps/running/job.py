@@ -22,8 +22,8 @@ from ucljax.sweeps.describing.cells import cells_of
 from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running import devices, layout
 from ucljax.sweeps.running.chunks import Chunk, compile_programs
-from ucljax.sweeps.running.pools import LocalPool, Pool, first_round
-from ucljax.sweeps.running.timing import Timing, Trial, effort
+from ucljax.sweeps.running.pools import LocalPool, Pool, Watch, first_round
+from ucljax.sweeps.running.timing import DEEP_TRIAL, Timing, effort, seconds_per_seed
 from ucljax.sweeps.running.worker import Worker
 from ucljax.sweeps.storing.manifest import Manifest, StoredCell
 from ucljax.sweeps.storing.parts import CARRY_VERSION, Part
@@ -150,8 +150,11 @@ class Job:
         shared = isinstance(self.pool, LocalPool) and not self.hardware.accelerated
         return max(1, min(self.pool.size, len(self.pending), fitting if shared else self.pool.size))
 
-    def prepare(self) -> None:
-        """Compile every program on every local device, and time each for the forecast."""
+    def prepare(self, *, patient: bool = False) -> None:
+        """Compile every program on every local device, and time each for the forecast.
+
+        Unless `patient`, it spends seconds on that only where the work would take minutes.
+        """
         if not isinstance(self.pool, LocalPool):
             return
         programs = [
@@ -173,9 +176,7 @@ class Job:
 
         def time_share(worker: int) -> None:
             for program, chunk in self._until_stopped(programs[worker :: len(places)]):
-                trial = Trial(chunk)
-                pool.play(worker, chunk, Part(), trial.watch, False)
-                self._seconds_per_seed[program] = trial.seconds_per_seed()
+                self._seconds_per_seed[program] = self._tried(worker, chunk, patient)
 
         with self._threads() as threads:
             for share in (compile_share, time_share):
@@ -183,6 +184,21 @@ class Job:
         for chunk in self.pending:
             timing = self.timings[chunk.name]
             timing.compile_seconds = max(timing.compile_seconds, seconds[self._program(chunk)])
+
+    def _tried(self, worker: int, chunk: Chunk, patient: bool) -> float:
+        program = self._program(chunk)
+        seeds = sum(len(c.seeds) for c in self.pending if self._program(c) == program)
+
+        def play(chunk: Chunk, watch: Watch) -> None:
+            self.pool.play(
+                worker, chunk, Part(), lambda at: watch(at) and not self._stop.is_set(), False
+            )
+
+        def affordable(seconds: float) -> bool:  # in lockstep, few seeds get no further than many
+            long = seconds * seeds / self.workers > 20 * DEEP_TRIAL
+            return (patient or long) and not self.hardware.accelerated
+
+        return seconds_per_seed(chunk, play, affordable)
 
     def _cost(self, chunk: Chunk) -> float:
         return len(chunk.seeds) * self._seconds_per_seed.get(self._program(chunk), 1.0)

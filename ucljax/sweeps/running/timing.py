@@ -9,7 +9,7 @@ import numpy as np
 
 from ucljax.sweeps.running.chunks import Chunk
 
-_SHORTEST_TRIAL, _LONGEST_TRIAL = 0.15, 1.5  # seconds
+_SHORTEST_TRIAL, _LONGEST_TRIAL, DEEP_TRIAL = 0.15, 1.5, 4.0  # seconds
 
 
 def effort(chunk: Chunk, reached: np.ndarray | int) -> float:
@@ -24,27 +24,63 @@ def effort(chunk: Chunk, reached: np.ndarray | int) -> float:
 
 
 class Trial:
-    """Watches the start of a chunk, and extrapolates to its end."""
+    """Watches the start of a chunk for at least some `seconds`, and extrapolates to its end."""
 
-    def __init__(self, chunk: Chunk, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._chunk, self._clock = chunk, clock
-        self._times, self._shares = [clock()], [0.0]
+    def __init__(
+        self,
+        chunk: Chunk,
+        clock: Callable[[], float] = time.perf_counter,
+        seconds: float = _SHORTEST_TRIAL,
+    ) -> None:
+        self._chunk, self._clock, self._seconds = chunk, clock, seconds
+        self._times, self.shares = [clock()], [0.0]
 
     def watch(self, reached: np.ndarray) -> bool:
         """Note a call, and say whether to go on: until calls are mostly work, not fixed cost."""
         self._times.append(self._clock())
-        self._shares.append(effort(self._chunk, reached))
+        self.shares.append(effort(self._chunk, reached))
         elapsed, calls = self._times[-1] - self._times[0], np.diff(self._times)
         unclear = calls[-1] < 4 * np.median(calls[:9]) and elapsed < _LONGEST_TRIAL
-        return bool(elapsed < _SHORTEST_TRIAL or unclear or np.mean(reached) < 3)
+        return bool(elapsed < self._seconds or unclear or np.mean(reached) < 3)
 
     def seconds_per_seed(self) -> float:
         """The time so far, plus what is left at the pace of the last half of the work."""
-        times, shares = self._times, self._shares
+        calls, shares, seeds = np.diff(self._times), self.shares, len(self._chunk.seeds)
+        # A chunk with idle lanes pays for starting and copying them, which their seeds would share.
+        fixed = np.append(calls[0], np.full(len(calls) - 1, calls.min()))
+        times = np.cumsum([0, *(calls - max(1 - seeds / self._chunk.width, 0) * fixed)])
         half = max(int(np.searchsorted(shares, shares[-1] / 2)) - 1, 0)
         # A first plan that outlasts the trial is counted as one round.
         pace = (times[-1] - times[half]) / (shares[-1] - shares[half] or effort(self._chunk, 1))
-        return (times[-1] - times[0] + pace * (1 - shares[-1])) / len(self._chunk.seeds)
+        return float(times[-1] + pace * (1 - shares[-1])) / seeds
+
+
+def seconds_per_seed(
+    chunk: Chunk,
+    play: Callable[[Chunk, Callable[[np.ndarray], bool]], object],
+    affordable: Callable[[float], bool],
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
+    """A forecast from the chunk's first rounds or, if that finds it `affordable`, from later ones.
+
+    Early rounds say little: plans grow shorter, and epochs longer at a pace that depends on the
+    model. So one seed goes on alone, as far as it can in a few seconds.
+    """
+
+    def tried(seeds: int | None, seconds: float) -> tuple[float, bool]:
+        few = dataclasses.replace(chunk, parts=(chunk.parts[0][:seeds],)) if seeds else chunk
+        trial = Trial(few, clock, seconds)
+        play(few, trial.watch)
+        return trial.seconds_per_seed(), trial.shares[-1] >= 1
+
+    estimate, finished = tried(None, _SHORTEST_TRIAL)
+    if finished or not affordable(estimate):
+        return estimate
+    estimate, finished = tried(1, DEEP_TRIAL)
+    # A quick seed is one of many, and its time drowns in that of the calls.
+    if finished and (seeds := int(DEEP_TRIAL / 4 / estimate)) > 1:
+        return tried(seeds, DEEP_TRIAL)[0]
+    return estimate
 
 
 @dataclasses.dataclass
