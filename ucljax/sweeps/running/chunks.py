@@ -47,6 +47,7 @@ class Chunk:
     width: int
     rounds: int
     name: str = ""  # of the cell in its store
+    compiles: bool = False  # it is the first to need its programs
 
     @property
     def seeds(self) -> np.ndarray:
@@ -110,7 +111,7 @@ def _rows(chunk: Chunk, carry: Carry) -> int:
     return min(max(_ROWS // chunk.width, 1), _WINDOW)
 
 
-def compile_programs(chunk: Chunk) -> None:
+def _compile_programs(chunk: Chunk) -> None:
     """Compile the programs that draw, start and climb side by side, the longest first."""
     cell, seeds = chunk.cell, np.resize(chunk.seeds, chunk.width)
     models = jax.tree.map(lambda s: s.update(shape=(chunk.width, *s.shape)), cell.outline)
@@ -259,6 +260,8 @@ def play(
     saved = part.detour if on_detour else part.carry
     if part.version != CARRY_VERSION or (saved and not {"round", "model"} <= saved.keys()):
         raise StaleCarryError
+    if chunk.compiles:
+        _compile_programs(chunk)
     usable = saved and saved["round"].max() <= part.missing(chunk.rounds)[0]
     batch = _Batch(chunk, saved if usable else None)
     first, swept = batch.totals(batch.pieces)

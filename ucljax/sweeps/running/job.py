@@ -7,7 +7,6 @@ import itertools
 import math
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent import futures
 from pathlib import Path
@@ -21,7 +20,7 @@ from ucljax.envs.inputs import note
 from ucljax.sweeps.describing.cells import cells_of
 from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running import devices, layout
-from ucljax.sweeps.running.chunks import Chunk, compile_programs
+from ucljax.sweeps.running.chunks import Chunk
 from ucljax.sweeps.running.pools import LocalPool, Pool, Watch, first_round
 from ucljax.sweeps.running.timing import DEEP_TRIAL, Timing, effort, seconds_per_seed
 from ucljax.sweeps.running.worker import Worker
@@ -168,11 +167,8 @@ class Job:
         def compile_share(worker: int) -> None:
             peers = [other for other, device in enumerate(places) if device == places[worker]]
             for program, chunk in self._until_stopped(programs[peers.index(worker) :: len(peers)]):
-                began = time.perf_counter()
-                with jax.default_device(places[worker]), devices.simulating():
-                    compile_programs(chunk)
-                pool.play(worker, first_round(chunk), Part(), lambda _: True, False)
-                seconds[program] = max(seconds[program], time.perf_counter() - began)
+                taken = pool.play(worker, first_round(chunk), Part(), lambda _: True, False).seconds
+                seconds[program] = max(seconds[program], taken)
 
         def time_share(worker: int) -> None:
             for program, chunk in self._until_stopped(programs[worker :: len(places)]):

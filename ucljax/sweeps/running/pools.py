@@ -50,7 +50,7 @@ def play_slice(chunk: Chunk, part: Part, watch: Watch, keep: bool) -> Slice:
 
 def first_round(chunk: Chunk) -> Chunk:
     """A chunk that takes no time but that of compiling this one's program."""
-    return dataclasses.replace(chunk, parts=(chunk.parts[0][:1],), rounds=1)
+    return dataclasses.replace(chunk, parts=(chunk.parts[0][:1],), rounds=1, compiles=True)
 
 
 class LocalPool:
