@@ -54,7 +54,15 @@ SPEED = [
     reports.report,
 ]
 ACCURACY = [accuracy.leap_bias, accuracy.planner_effects, accuracy.gaps, accuracy.quantiles]
-OTHERS = [release.release, gpu.kernels, h100.h100, h100.h100_others]
+OTHERS = [
+    release.release,
+    release.slow_cases,
+    release.waiting,
+    sweeps.forecasts,
+    gpu.kernels,
+    h100.h100,
+    h100.h100_others,
+]
 AGREEMENT_TESTS = "agree or enumeration or true_maximum"
 
 

@@ -59,12 +59,13 @@ def rates(repeats, family, **options):
     return [line["rounds_per_second"] for line in lines], lines[0]
 
 
-def command(*arguments, verb="run"):
+def command(*arguments, verb="run", **process):
     """The seconds, peak bytes and JSON lines of a command in a process of its own."""
     began = time.perf_counter()
     policy = ["--gap=policy"] * (verb == "run")
     call = [sys.executable, "-m", "ucljax", verb, *policy, *map(str, arguments), "--json"]
-    printed = subprocess.run([sys.executable, "-c", _PEAK, *call], capture_output=True, check=True)
+    call = [sys.executable, "-c", _PEAK, *call]
+    printed = subprocess.run(call, capture_output=True, check=True, **process)
     *lines, peak = map(json.loads, printed.stdout.splitlines())
     return time.perf_counter() - began, peak * 1024, lines
 

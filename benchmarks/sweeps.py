@@ -8,6 +8,8 @@ import numpy as np
 
 import ucljax
 from benchmarks.common import CORES, command, product, rates, ratios, seconds, timed
+from ucljax.sweeps.describing.study import Study
+from ucljax.sweeps.running.job import open_job
 
 
 def seconds_of(lines):
@@ -74,3 +76,27 @@ def cluster(repeats):
     remote, _ = rates(repeats, "mixture", ray="auto", **options)
     ray.shutdown()
     yield {"Ray's rate over the local one": ratios(remote, local)}
+
+
+LEAPING = {"leap": 0.05, "rounds": 10**12}
+FORECAST_CASES = [
+    ("mixture", {"radius_scale": 0.1, "seeds": 64, "rounds": 10**5}),
+    ("mixture", {"agent": "psrl", "seeds": 32, "rounds": 10**6}),
+    ("mixture", {"planner": "exact", "radius_scale": 0.1, "seeds": 8, "rounds": 10**4}),
+    ("gridworld", {"states": 1000, "d": 4, "radius_scale": 0.03, "seeds": 4, "rounds": 10**4}),
+    ("gym:FrozenLake8x8-v1", {"radius_scale": 0.01, "seeds": 2, "rounds": 30_000}),
+    ("mixture", {"d": 4, "states": 32, "seeds": 6, **LEAPING}),
+    ("hard", {"d": 3, "gap": "theorem", "seeds": 512, **LEAPING}),
+    ("riverswim", {"seeds": 6, **LEAPING}),
+    ("sixarms", {"agent": "uclk", "seeds": 256, **LEAPING}),
+    ("gym:FrozenLake-v1", {"radius_scale": 0.003, "seeds": 4, **LEAPING, "rounds": 10**7}),
+]
+
+
+def forecasts(repeats):
+    """The time that `--dry-run` forecasts, over the time then taken. Each case runs once."""
+    for family, options in FORECAST_CASES:
+        with open_job(Study.parse({"family": family, "gap": "policy", **options})) as job:
+            job.prepare(patient=True)
+            forecast, taken = job.forecast(), seconds(job.run)
+        yield {"case": f"{family} {options}", "seconds": taken, "forecast over": forecast / taken}
