@@ -17,7 +17,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_each_example_has_a_test():
-    tested = {"rmax", "own_loop", "span_weighted", "learn_features"}
+    tested = {"rmax", "own_loop", "span_weighted", "learn_features", "continuous"}
     assert {path.stem for path in EXAMPLES.glob("*.py")} == tested
 
 

@@ -1,12 +1,15 @@
 """Leaping runs against round-by-round ones."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
-from tests.helpers import batch
-from ucljax.envs import hard, mixture
+from tests.helpers import KEY, batch
+from ucljax.envs import bitstrings, gridworld, hard, mixture
+from ucljax.simulation import leaps
 from ucljax.simulation.ladder import checkpoints
 
 FAMILIES = {"mixture": lambda key: mixture(key, 4, 3, 4), "hard": lambda key: hard(key, d=3)}
@@ -59,3 +62,42 @@ def test_the_envelope_of_an_independent_prototype(separation, expected):
 
     run = batch(family, ucljax.upac_uclk(), 128, rounds=10**12, epsilons=[0.01], leap=0.05)
     assert_allclose(run.suboptimal[:, -1].mean(), expected, rtol=0.05)
+
+
+def walked_totals(family, scale, seeds, rounds, leap):
+    run = batch(family, ucljax.upac_uclk(scale), seeds, rounds=rounds, epsilons=[0.1], leap=leap)
+    assert run.ok.all()
+    return np.column_stack([run.mistakes[:, -1], run.regret[:, -1], run.plans[:, -1]])
+
+
+@pytest.mark.parametrize(
+    ("family", "scale", "seeds", "rounds"),
+    [
+        (FAMILIES["hard"], 0.3, 256, 30_000),
+        pytest.param(FAMILIES["mixture"], 0.1, 256, 30_000, marks=pytest.mark.long),
+        pytest.param(lambda key: bitstrings(key, 6), 0.1, 128, 5000, marks=pytest.mark.long),
+    ],
+    ids=["hard", "mixture", "bitstrings"],
+)
+def test_the_bias_of_walked_epochs_is_within_the_same_bound(
+    family, scale, seeds, rounds, monkeypatch
+):
+    exact = walked_totals(family, scale, seeds, rounds, 0.0)
+    # A stack of another size is another program, so that no drawn epoch is taken from a cache.
+    monkeypatch.setattr(leaps, "MAX_DRAWN_STATES", 0)
+    monkeypatch.setattr(ucljax, "upac_uclk", functools.partial(ucljax.upac_uclk, levels=31))
+    for leap, bound in [(0.05, 0.05), (0.02, 0.02)]:
+        excess = walked_totals(family, scale, seeds, rounds, leap) - exact
+        error = excess.std(axis=0) / np.sqrt(seeds)
+        assert np.all((np.abs(excess.mean(axis=0)) <= bound * exact.mean(axis=0) + 3 * error)[:2])
+        assert excess[:, 2].mean() < -0.7 * rounds
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("agent", [ucljax.upac_uclk(0.03), ucljax.mbie_eb(0.1)])
+def test_a_large_sparse_model_leaps(agent):
+    mdp = gridworld(KEY, states=600, d=3)
+    plain, tiny, leaping = (ucljax.simulate(KEY, mdp, agent, 300, leap=x) for x in (0, 1e-30, 0.5))
+    assert_allclose(tiny.regret, plain.regret, rtol=1e-3)
+    assert leaping.ok.all()
+    assert leaping.rounds[-1] == 300

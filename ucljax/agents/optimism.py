@@ -10,15 +10,17 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
+from ucljax.agents import unlisted
 from ucljax.agents.protocol import STATIC, Agent, Transitions, Usage
 from ucljax.confidence.levels import Levels, Sample, Schedule, contains, pooled, prior_levels
 from ucljax.core.arrays import contract, take
 from ucljax.core.checks import check_shapes
+from ucljax.core.loops import when
 from ucljax.core.precision import precision_of
 from ucljax.mdp.features import Features
 from ucljax.mdp.task import Coordinates, Task
 from ucljax.planning.dual import Planner
-from ucljax.planning.evi import Plan, first_plan, optimistic_value
+from ucljax.planning.evi import Plan, first_plan, optimistic_q, optimistic_value
 from ucljax.planning.exact import ExactPlanner
 from ucljax.planning.iteration import absolute_q, action_order, is_finite, tolerance
 from ucljax.planning.row import row_planner
@@ -32,6 +34,7 @@ class State(NamedTuple):
     priority: Integer[Array, " A"]  # the seed's order of actions, for ties
     replanning: Any  # a rule, with `due` and `after_sweep`
     memory: Any = None  # the estimator's own
+    outlook: unlisted.Outlook | None = None  # where states cannot be listed
 
 
 class Estimator(abc.ABC):
@@ -90,17 +93,38 @@ class Optimist(Agent[State]):
             action_order(key, task),
             jax.tree.map(lambda number: jnp.asarray(number, task.dtype), self.replanning()),
         )
-        return self.estimator.start(self, state, task)
+        return self.planned(self.estimator.start(self, state, task), task, True)
+
+    def planned(self, state: State, task: Task, done: Any) -> State:
+        """The state with the outlook of its plan, if that is `done` and the task has sources."""
+        if task.sources is None:
+            return state
+
+        def renewed(_: Any) -> Any:
+            return unlisted.outlook_of(task, state.plan, state.levels)
+
+        return state._replace(outlook=when(done, renewed, state.outlook))
+
+    def q_on(self, state: State, view: Task) -> Float[Array, "A S"]:
+        assert state.outlook is not None
+        sets, value = state.outlook.model, state.plan.value
+        return optimistic_q(view, sets, value, self.features, self.planner)
 
     def needs_plan(self, state: State) -> Bool[Array, ""] | bool:
         return state.replanning.due(state.levels)
 
     def gain(self, state: State, task: Task, s: Array, action: Array) -> Float[Array, ""]:
-        visit = jax.tree.map(lambda rows: rows[0], Transitions.single(s, action, s))
-        return self.estimator.gain(self, state, task, visit)
+        def of(state: State, task: Task, visit: Transitions) -> Array:
+            return self.estimator.gain(self, state, task, jax.tree.map(lambda x: x[0], visit))
+
+        visit = Transitions.single(s, action, s)
+        if task.sources is not None:
+            return unlisted.as_listed(of, self, state, task, visit)
+        return of(state, task, visit)
 
     def deferrable(self, task: Task) -> Schedule | None:
-        return self.schedule(task) if self.estimator.levels > 1 else None
+        stacked = self.estimator.levels > 1 and task.sources is None
+        return self.schedule(task) if stacked else None
 
     def covers(self, state: State, task: Task, theta: Float[Array, "d B"]) -> Bool[Array, ""]:
         coordinates = self.coordinates(task)

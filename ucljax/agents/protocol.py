@@ -16,6 +16,7 @@ from ucljax.core.forms import seed_kernel
 from ucljax.core.in_place import in_place
 from ucljax.core.streams import Stream
 from ucljax.mdp.model import MDP
+from ucljax.mdp.sources import Site
 from ucljax.mdp.task import Task
 from ucljax.planning.iteration import PlanStatus, converge
 
@@ -33,10 +34,12 @@ class Transitions(NamedTuple):
     counts: Integer[Array, "M J"]
 
     @classmethod
-    def single(cls, state: ArrayLike, action: ArrayLike, next_state: ArrayLike) -> "Transitions":
-        """One transition."""
-        s, a, reached = (jnp.asarray(i, jnp.int32)[None] for i in (state, action, next_state))
-        return cls(s, a, reached[None], jnp.ones((1, 1), int))
+    def single(cls, state: Any, action: ArrayLike, next_state: Any) -> "Transitions":
+        """One transition, between two indices or two `Site`s."""
+        parts = (state, action, next_state)
+        arrays = [x if isinstance(x, Site) else jnp.asarray(x, jnp.int32) for x in parts]
+        s, a, reached = jax.tree.map(lambda x: jnp.asarray(x)[None], arrays)
+        return cls(s, a, jax.tree.map(lambda x: x[None], reached), jnp.ones((1, 1), int))
 
 
 class Usage(NamedTuple):
@@ -76,6 +79,8 @@ class Agent(abc.ABC, Generic[State]):
 
     def policy(self, state: State, task: Task) -> Integer[Array, " S"]:
         """The action in each state."""
+        if task.sources is not None:
+            raise ValueError("a policy has no table where states cannot be listed: use act")
         return jax.vmap(lambda s: self.act(state, task, s))(task.listed_states)
 
     @abc.abstractmethod
@@ -108,6 +113,18 @@ class Agent(abc.ABC, Generic[State]):
         """The Q that the agent acts on, in the user's units, and −∞ for an unavailable action."""
         return None
 
+    def q_on(self, state: State, view: Task) -> Float[Array, "A S"]:
+        """The last plan's Q in the states of a `view`. Models from `from_sampler` need it."""
+        raise NotImplementedError
+
+    def check_task(self, task: Task) -> None:
+        """Raise a ValueError if the agent cannot work on this kind of task."""
+        if task.sources is not None and type(self).q_on is Agent.q_on:
+            raise ValueError(
+                f"{type(self).__name__} needs a table of states, as mbie-eb does, "
+                "and this model's states cannot be listed"
+            )
+
     def estimate(self, state: State, task: Task) -> Float[Array, "..."] | None:
         """θ̂ in the user's coordinates: [d], or the table [S,A,S] for a tabular task."""
         return None
@@ -135,18 +152,20 @@ class Agent(abc.ABC, Generic[State]):
     def init(self, key: PRNGKeyArray, task: Task, accuracy: ArrayLike = 0.01) -> State:
         """The state in round one, planned and ready to act."""
         self.check(task.gamma, task.dtype, accuracy)
+        self.check_task(task)
         return _init(self, key, task, accuracy)
 
     def update(
-        self, state: State, task: Task, s: ArrayLike, action: ArrayLike, s_next: ArrayLike
+        self, state: State, task: Task, s: Any, action: ArrayLike, s_next: Any
     ) -> tuple[State, Info]:
         """Learn from any transition, on the policy or off it, and plan for the next round."""
-        seen = Transitions.single(
-            checked_index("s", s, task.states),
-            checked_index("action", action, task.rewards.shape[1]),
-            checked_index("s_next", s_next, task.states),
-        )
-        return _update(state, self, task, seen)
+        if task.sources is None:
+            s = checked_index("s", s, task.states)
+            s_next = checked_index("s_next", s_next, task.states)
+        else:
+            s, s_next = task.sources.site(s), task.sources.site(s_next)
+        action = checked_index("action", action, task.rewards.shape[1])
+        return _update(state, self, task, Transitions.single(s, action, s_next))
 
 
 def finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
@@ -160,8 +179,8 @@ def _init(agent: Agent[State], key: PRNGKeyArray, task: Task, accuracy: ArrayLik
 
 
 def _is_possible(task: Task, s: Array, action: Array, s_next: Array) -> Bool[Array, ""]:
-    """Whether the task has these states and this action, and its features allow the move."""
-    possible = (s >= 0) & (s < task.states) & (action >= 0) & (action < task.actions)
+    """Whether the task has these states, and its mask and features allow the move."""
+    possible = (s >= 0) & (s < task.states)
     if task.available is not None:
         possible &= take(take(task.available, s), action)
     pair = task.pair(s, action)
@@ -173,7 +192,9 @@ def _is_possible(task: Task, s: Array, action: Array, s_next: Array) -> Bool[Arr
 
 @functools.partial(seed_kernel, native=in_place)
 def _update(state: Any, agent: Agent[Any], task: Task, seen: Transitions) -> tuple[Any, Info]:
-    exists = _is_possible(task, seen.states[0], seen.actions[0], seen.next_states[0, 0])
+    exists = (seen.actions[0] >= 0) & (seen.actions[0] < task.actions)
+    if task.sources is None:
+        exists &= _is_possible(task, seen.states[0], seen.actions[0], seen.next_states[0, 0])
     state, level = agent.observe(state, task, seen._replace(counts=exists.astype(int)[None, None]))
     state, status, sweeps = finish_plan(agent, state, task)
     ok = exists & status.converged & agent.sound(state, task) & (agent.usage(state).overflow == 0)

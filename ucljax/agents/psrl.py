@@ -1,13 +1,14 @@
 """Posterior sampling, as a heuristic: follow the optimal policy of a model drawn around ẑ."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
+from ucljax.agents import unlisted
 from ucljax.agents.protocol import Agent, Transitions
 from ucljax.agents.regression import samples_of
 from ucljax.agents.upac import update_levels
@@ -32,6 +33,7 @@ class State(NamedTuple):
     planning: Bool[Array, ""]
     stream: Stream
     rounds: Integer[Array, ""]
+    outlook: unlisted.Outlook | None = None  # where states cannot be listed; its model is z
 
 
 @jax.tree_util.register_dataclass
@@ -71,28 +73,42 @@ class Psrl(Agent[State]):
         spread = contract(jnp.swapaxes(factor, 0, 1), noise[:, None])
         return stored(estimate + state.levels.radius[0] * spread)
 
-    def _redraw(self, state: State, task: Task) -> State:
+    def _kernel(self, task: Task, z: Float[Array, "n B"]) -> Float[Array, "K P"]:
         base, features, *_ = self.features.coordinates(task)
-        rows = base + contract(jnp.swapaxes(features, 0, 1), self.draw(state, task)[:, None])
-        rows = stored(larger(0, jnp.broadcast_to(rows, state.kernel.shape)))
+        rows = base + contract(jnp.swapaxes(features, 0, 1), z[:, None])
+        rows = stored(larger(0, jnp.broadcast_to(rows, (len(rows), task.rewards.size))))
         # Only an uncentred row can lose all of its mass.
         anywhere = True if task.support is None else task.support
         rows = stored(jnp.where((total(rows) == 0)[None], jnp.asarray(anywhere, task.dtype), rows))
         sums = stored(larger(total(rows), jnp.finfo(task.dtype).tiny))
-        plan = state.plan._replace(sweeps=jnp.int32(0))
-        return state._replace(kernel=rows / sums[None], plan=plan, planning=jnp.array(True))
+        return rows / sums[None]
+
+    def _redraw(self, state: State, task: Task) -> State:
+        z, plan = self.draw(state, task), state.plan._replace(sweeps=jnp.int32(0))
+        state = state._replace(outlook=unlisted.outlook_of(task, plan, z))
+        return state._replace(kernel=self._kernel(task, z), plan=plan, planning=jnp.array(True))
+
+    def _q(self, task: Task, kernel: Array, value: Array) -> Float[Array, "A S"]:
+        return iteration.action_values(task, stored(contract(kernel, task.at_successors(value))))
+
+    def q_on(self, state: State, view: Task) -> Float[Array, "A S"]:
+        assert state.outlook is not None
+        return self._q(view, self._kernel(view, state.outlook.model), state.plan.value)
 
     def needs_plan(self, state: State) -> Bool[Array, ""]:
         return state.planning
 
     def plan_step(self, state: State, task: Task) -> tuple[State, PlanStatus]:
-        ahead = stored(contract(state.kernel, task.at_successors(state.plan.value)))
-        q = iteration.action_values(task, ahead)
+        q = self._q(task, state.kernel, state.plan.value)
         plan, status = iteration.finish_sweep(task, state.plan, q, self.features.centred)
-        return state._replace(plan=plan, planning=~status.done), status
+        outlook = state.outlook and unlisted.outlook_of(task, plan, state.outlook.model)
+        return state._replace(plan=plan, planning=~status.done, outlook=outlook), status
 
     def observe(self, state: State, task: Task, transitions: Transitions) -> tuple[State, Array]:
-        samples = samples_of(task, self.features, state.plan.value, transitions)
+        listed, value, rows = task, state.plan.value, transitions
+        if task.sources is not None:
+            listed, value, rows = unlisted.restated(self, state, task, transitions)
+        samples = samples_of(listed, self.features, value, rows)
         levels, assigned = update_levels(state.levels, self._schedule(task), samples)
         played = transitions.counts.sum()
         state = state._replace(levels=levels, rounds=count_up(state.rounds, played))
@@ -103,7 +119,12 @@ class Psrl(Agent[State]):
     def fork(self, state: State, stream: Stream) -> State:
         return state._replace(stream=stream)
 
+    def act(self, state: State, task: Task, s: Any) -> Integer[Array, ""]:
+        return unlisted.act(self, state, task, s) if task.sources else super().act(state, task, s)
+
     def policy(self, state: State, task: Task) -> Integer[Array, " S"]:
+        if task.sources is not None:
+            return super().policy(state, task)
         return iteration.greedy(state.plan.q, state.priority)
 
     def q_values(self, state: State, task: Task) -> Float[Array, "S A"]:

@@ -3,11 +3,13 @@
 import dataclasses
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Integer
 
+from ucljax.agents import unlisted
 from ucljax.agents.optimism import Estimator, Optimist, State, planner_of
 from ucljax.agents.parts import EveryRound, OnDoubling, Radius, Ridge, self_normalised_radius
 from ucljax.agents.protocol import Transitions
@@ -35,16 +37,22 @@ class UpacUclk(Optimist):
         plan, status = evi_sweep(task, state.levels, state.plan)
         plan = hastened(task, state.levels, state.plan.value, plan, status.done)
         replanning = state.replanning.after_sweep(state.levels, status.done)
-        return state._replace(plan=plan, replanning=replanning), status
+        state = state._replace(plan=plan, replanning=replanning)
+        return self.planned(state, task, status.done), status
 
-    def act(self, state: State, task: Task, s: ArrayLike) -> Integer[Array, ""]:
+    def act(self, state: State, task: Task, s: Any) -> Integer[Array, ""]:
         """2. Act: the action that maximises Q."""
+        if task.sources is not None:
+            return unlisted.act(self, state, task, s)
         check_shapes("the task's [A, S]", plan=(state.plan.q, task.rewards.shape[::-1]))
         q = take(state.plan.q, checked_index("s", s, task.states), axis=1)
         return greedy(q[:, None], state.priority)[0]
 
     def observe(self, state: State, task: Task, transitions: Transitions) -> tuple[State, Array]:
         """Regress V_t(s') on φ_V, and open the next plan."""
+        if task.sources is not None:
+            learnt, level = unlisted.as_listed(self.observe, self, state, task, transitions)
+            return learnt._replace(plan=learnt.plan._replace(value=state.plan.value)), level
         samples = each(lambda row: self.estimator.sample(self, state, task, row), transitions)
         levels, assigned = update_levels(state.levels, self.schedule(task), samples)
         lowest = jnp.where(assigned > 0, assigned - 1, levels.size).min()

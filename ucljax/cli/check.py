@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ucljax.cli.context import allow_local_modules
-from ucljax.envs.inspection import facts, table_facts, trap_notice
+from ucljax.envs.inspection import facts, sampled_facts, table_facts, trap_notice
 from ucljax.sweeps.describing.cells import Cell, listed_cells
 from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running.devices import hardware, simulating
@@ -28,7 +28,8 @@ def command(source: str, json: bool, **options: Any) -> int:
 def _facts(cell: Cell) -> dict[str, Any]:
     if cell.family.table is None:
         check_model_fits(cell, hardware().memory)
-        return facts(cell.first_model())
+        mdp = cell.first_model()
+        return sampled_facts(mdp) if mdp.task.sources else facts(mdp)
     options: Any = cell.options
     return table_facts(cell.family.table(**options), options["gamma"], options["support"])
 
@@ -44,6 +45,10 @@ def _describe(model: dict[str, Any]) -> str:
 
     listed = {name: value for name, value in model.items() if name not in ("traps", "unavailable")}
     lines = [f"{name.replace('_', ' '):21}{text(value)}" for name, value in listed.items()]
+    if "sources" in model:
+        return "\n".join(
+            [*lines, "left out: the smallest gap and traps, which need a list of states"]
+        )
     pairs = [f"{'':21}state {s}, action {a}" for s, a in model["unavailable"][:_SHOWN_PAIRS]]
     pairs += [f"{'':21}..."] * (model["unavailable_pairs"] > _SHOWN_PAIRS)
     traps = trap_notice(model["traps"]) if model["traps"] else "no trap can be reached"

@@ -16,8 +16,10 @@ import ucljax
 from ucljax.cli.context import mended_cache, quieten_old_jax, tolerate_any_encoding
 
 _SOURCES = (
-    "mixture, hard, gridworld, riverswim, sixarms, MODEL.npz, .mat or .csv, gym:ID, module:function"
+    "mixture, hard, gridworld, bitstrings, riverswim, sixarms, "
+    "MODEL.npz, .mat or .csv, gym:ID, module:function"
 )
+_MODEL_OPTIONS = "states actions d gamma separation misspecification support bits sources particles"
 _RUN_HELP = "Options marked * take comma lists and ranges (4,8 or 2..32), which span a grid."
 
 
@@ -63,7 +65,7 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
 
     check = commands.add_parser("check", help="check a model, and print its sizes and values")
     check.add_argument("source", metavar="SOURCE", help=_SOURCES)
-    for name in ("states", "actions", "d", "gamma", "separation", "misspecification", "support"):
+    for name in _MODEL_OPTIONS.split():
         check.add_argument(f"--{name}", default=argparse.SUPPRESS)
     check.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
     check.add_argument("--json", action="store_true", help="print JSON")

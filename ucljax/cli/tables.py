@@ -16,7 +16,8 @@ Summary = dict[str, Any]
 
 _COLUMN_WIDTH = 24
 _EMPTY_SETS, _DISTANCE = "sets without a kernel", "distance from the span"
-_HIDDEN_IF = {_EMPTY_SETS: "n/a", _DISTANCE: "0"}
+_INTEGRATION = "integration error"
+_HIDDEN_IF = {_INTEGRATION: "n/a", _EMPTY_SETS: "n/a", _DISTANCE: "0"}
 
 
 def _number(value: float | None) -> str:
@@ -77,6 +78,10 @@ def _by_epsilon(summary: Summary) -> dict[str, list[str]]:
     return {"N_ε": means, f"its {quantile}": tails} | policy
 
 
+def _marked(entry: str, summary: Summary, epsilon: float) -> str:
+    return "≈ " * summary["below_integration_error"][summary["epsilons"].index(epsilon)] + entry
+
+
 def _range(low: float | None, high: float | None, settled: bool) -> str:
     ends = (_number(end and float(f"{end:.2g}")) for end in (low, high))
     return "too few probes" if low is None else ("" if settled else "≥ ") + " to ".join(ends)
@@ -89,7 +94,10 @@ def _rows(summary: Summary) -> dict[str, str]:
     approximations = (summary["approximation"], summary.get("n_epsilon_approximation"))
     return {
         "suboptimal rounds": _estimate(*suboptimal),
-        "smallest gap": _number(summary["mean_smallest_gap"]),
+        "smallest gap": "left out"
+        if summary["left_out"]
+        else _number(summary["mean_smallest_gap"]),
+        _INTEGRATION: _number(summary.get("mean_integration_error")),
         _DISTANCE: _number(summary["mean_distance_from_span"]),
         "regret": _estimate(summary["mean_regret"], summary["regret_standard_error"]),
         "coverage": "n/a" if summary["coverage"] is None else f"{summary['coverage']:.2%}",
@@ -126,6 +134,7 @@ def print_summaries(summaries: list[Summary], remedy: str | None) -> None:
                 headings[0] if len(set(headings)) == 1 else "its 1−δ quantile", style="bold"
             )
             for epsilon, *entries in zip(shown[0]["epsilons"], *counts, strict=True):
+                entries = [_marked(*pair, epsilon) for pair in zip(entries, shown, strict=True)]
                 table.add_row(f"  ε = {epsilon:.6g}", *entries)
         table.add_section()
         columns = [_rows(summary) for summary in shown]
@@ -136,8 +145,10 @@ def print_summaries(summaries: list[Summary], remedy: str | None) -> None:
     for note in _notes(summaries):
         console.print(note)
     if not all(all(summary["settled"]) or summary["broken_seeds"] for summary in summaries):
+        outside = any(summary["mean_distance_from_span"] for summary in summaries)
+        which = "those that can, with a kernel outside the span" if outside else "them"
         console.print(
-            "To settle them:" if remedy else "They had not settled at the last round possible."
+            f"To settle {which}:" if remedy else "They had not settled at the last round possible."
         )
         console.print(*filter(None, [remedy]), soft_wrap=True, end="\n" if remedy else "")
 
@@ -148,7 +159,11 @@ def _notes(summaries: list[Summary]) -> list[str]:
 
     notes = {
         "Means over seeds ± one standard error. The policy count holds each round's policy for "
-        "ever, and is exact.": True,
+        "ever.": True,
+        "≈ marks an ε below the integration error, where no count is exact.": (
+            True in marks("below_integration_error")
+        ),
+        "The smallest gap is left out, as the states cannot be listed.": summaries[0]["left_out"],
         "N_ε, the theorem's count, is for the agent that goes on learning. It adds a correction "
         "from probed rounds.": marks("n_epsilon_resolved"),
         "Its quantile is the policy count's, scaled by the ratio of the means, where one seed's "

@@ -32,6 +32,7 @@ _FUSIBLE_NAMES = """
     reduce_or reduce_sum rem reshape rev round rsqrt scan select_n shift_left shift_right_arithmetic
     shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub
     threefry2x32 transpose unstack while xla_metadata_value xor custom_jvp_call
+    logistic tanh sin erf tile random_wrap random_unwrap random_bits random_split random_fold_in
 """
 _FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
 _SMALL_PRODUCT = 1024  # entries of an operand

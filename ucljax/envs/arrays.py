@@ -108,7 +108,8 @@ def task(
     return _centred_task(given.features, given.successors, paid, gamma, bound, dtype)
 
 
-def _checked_theta(theta: Any, size: int) -> Float[np.ndarray, " d"]:
+def checked_theta(theta: Any, size: int) -> Float[np.ndarray, " d"]:
+    """θ*, if it has a finite number for each feature."""
     weights = inputs.numbers("theta", theta).ravel()
     if weights.shape != (size,) or not np.isfinite(weights).all():
         raise ValueError(
@@ -122,7 +123,7 @@ def _true_kernel(given: _Given, theta: Any, transitions: Any) -> Float[np.ndarra
     if transitions is None:
         if theta is None:
             raise ValueError("features need theta, or the true transitions")
-        rows = given.features @ _checked_theta(theta, given.features.shape[3])
+        rows = given.features @ checked_theta(theta, given.features.shape[3])
         empty = given.available & ~rows.any(axis=2)
         inputs.refuse_any(empty, rows.sum(axis=2), "each row of features @ theta must sum to 1")
         return inputs.distributions("features @ theta", rows)
@@ -195,7 +196,7 @@ def from_features(
             "rescaled to size 1, and theta to match; give norm_bound to keep them as they are"
         )
     table = table / factors
-    weights = None if theta is None else _checked_theta(theta, len(factors)) * factors
+    weights = None if theta is None else checked_theta(theta, len(factors)) * factors
     if truth is not None:
         unbounded = _centred_task(table, given.successors, paid, gamma, 1e18, dtype)
         fit = np.asarray(nearest_theta(unbounded, truth), float).ravel()

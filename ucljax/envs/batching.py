@@ -63,6 +63,13 @@ def stack(mdps: Sequence[MDP]) -> MDP:
     if not mdps:
         raise ValueError("stack needs at least one model")
     tasks = [mdp.task for mdp in mdps]
+    if any(task.sources is not None for task in tasks):
+        if len({str(jax.tree.map(jnp.shape, mdp)) for mdp in mdps}) > 1:
+            raise ValueError(
+                "models from samplers can differ only in the values of arrays: hold each number "
+                "that varies between them in an array of one or more axes"
+            )
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *mdps)
     must_agree: dict[str, set[object]] = {
         "the number of states": {task.states for task in tasks},
         "dtype": {task.dtype.name for task in tasks},

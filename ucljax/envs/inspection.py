@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import sparse
 
+from ucljax.core.streams import stream_of
 from ucljax.envs.centring import effective_dimension
 from ucljax.envs.inputs import INDICES, ModelNote, Names
 from ucljax.envs.large import iterated
@@ -17,6 +18,7 @@ from ucljax.envs.tabular import MAX_ENTRIES, Support, blocks_of, model_of
 from ucljax.mdp.model import MDP
 from ucljax.mdp.span import distance_from_span
 from ucljax.mdp.values import DENSE_STATES, solve
+from ucljax.simulation.referee import Referee
 
 Values = tuple[Float[np.ndarray, " S"], float]  # V* and the smallest gap
 
@@ -137,6 +139,21 @@ def facts(mdp: MDP) -> dict[str, Any]:
         "effective_dimension": free,
         **({} if distance is None else {"distance_from_span": float(distance)}),
         **_values_and_structure(kernel, rewards, np.asarray(mdp.start), found, INDICES),
+    }
+
+
+def sampled_facts(mdp: MDP) -> dict[str, Any]:
+    """Those of a model whose states cannot be listed, with V*'s mean under each source."""
+    task, best = mdp.task, jax.jit(Referee.of)(mdp, stream_of(jax.random.key(0))).solution
+    values = np.asarray(task.in_user_units(best.value))
+    return {
+        "sources": task.value_size,
+        "particles_in_all": task.states,
+        **{name: v for name, v in sizes(mdp).items() if name not in ("states", "successors")},
+        "effective_dimension": effective_dimension(np.asarray(task.centred.features)),
+        "start_value": float(np.asarray(mdp.start) @ values),
+        "values_by_source": values.tolist(),
+        "integration_error": float(task.units.scale * best.error),
     }
 
 

@@ -1,7 +1,6 @@
 """The features as an operator V → (k, x), such that P·V = k + ⟨x, z⟩.
 
-Planners and estimators get their regressors from this alone. It is the place for another way to
-integrate V, such as over particles.
+Planners and estimators get their regressors from this alone.
 """
 
 import dataclasses
@@ -16,6 +15,7 @@ from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
 from ucljax.core.loops import when
 from ucljax.mdp.model import dense_table, rows_of
+from ucljax.mdp.sources import Site
 from ucljax.mdp.task import Coordinates, Task
 
 Regressors = tuple[Float[Array, " *P"], Float[Array, "n *P"]]
@@ -83,7 +83,20 @@ def with_features(task: Task, features: Float[ArrayLike, "S A K d"]) -> Task:
         raise ValueError("the features of a tabular task are one-hot, and cannot be replaced")
     features, shape = jnp.asarray(features, task.dtype), task.raw.features.shape[:2]
     check_shapes("this task", features=(features, (*task.rewards.shape, *shape)))
-    raw = features.transpose(2, 3, 1, 0).reshape(*shape, -1) / task.units.features[None, :, None]
+    return _featuring(task, features)
+
+
+def on_sites(task: Task, sites: Site) -> Task:
+    """A task with sources, as seen from other states: one, or a batch."""
+    rewards = sites.rewards.reshape(-1, sites.rewards.shape[-1])
+    features = sites.features.reshape(-1, *sites.features.shape[-3:])
+    raw = task.raw._replace(base=jnp.zeros((features.shape[2], 1), task.dtype))
+    return _featuring(task._replace(rewards=rewards, raw=raw, sources=None), features)
+
+
+def _featuring(task: Task, features: Float[Array, "S A K d"]) -> Task:
+    raw = features.transpose(2, 3, 1, 0).reshape(*features.shape[2:], -1)
+    raw = stored(raw / task.units.features[None, :, None])
     by_feature, centred = jnp.swapaxes(raw, 0, 1), task.centred
     centred = centred._replace(
         base=contract(by_feature, centred.offset[:, None]),
@@ -106,7 +119,7 @@ class Memo(NamedTuple):
     @classmethod
     def blank(cls, features: Features, task: Task) -> "Memo":
         """The memo of V = 0."""
-        zeros = jnp.zeros(task.states, task.dtype)
+        zeros = jnp.zeros(task.value_size, task.dtype)
         return cls(features, zeros, features.at_all_pairs(task, task.at_successors(zeros)))
 
     def at_all_pairs(self, task: Task, value: Array, reached: Array) -> tuple[Regressors, "Memo"]:

@@ -16,12 +16,14 @@ class MDP(NamedTuple):
 
     task: Task
     theta: Float[Array, "d B"]
-    start: Float[Array, " S"]  # the distribution of the first state
+    start: Float[Array, " S"]  # the distribution of the first state, or of its source
     truth: Float[Array, "K P"] | None = None  # a kernel outside the span; θ is then its nearest
 
     @property
     def kernel(self) -> Float[Array, "K P"]:
         """The probability of each successor of each pair."""
+        if self.task.sources is not None:
+            raise ValueError("this model's states cannot be listed, so it has no table of values")
         shape = (self.task.raw.features.shape[1], len(self.task.blocks))
         check_shapes("this task", theta=(self.theta, shape), start=(self.start, [self.task.states]))
         if self.truth is not None:
@@ -69,5 +71,5 @@ def model(task: Task, theta: Float[ArrayLike, " d"], start: ArrayLike = 0) -> MD
     theta = theta[:, None] if theta.ndim == 1 else theta
     check_shapes("this task", theta=(theta, (task.raw.features.shape[1], len(task.blocks))))
     if jnp.ndim(start) == 0:
-        start = jax.nn.one_hot(checked_index("start", start, task.states), task.states)
+        start = jax.nn.one_hot(checked_index("start", start, task.value_size), task.value_size)
     return MDP(task, theta * task.units.features[:, None], jnp.asarray(start, task.dtype))

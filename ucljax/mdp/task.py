@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Shaped
 
 from ucljax.core.arrays import contract, greatest, least, stored, take
+from ucljax.mdp.sources import Sources
 
 
 class Coordinates(NamedTuple):
@@ -47,6 +48,7 @@ class Task(NamedTuple):
     successors: Integer[Array, "K P"] | None = None  # None: successor k is state k
     available: Bool[Array, "S A"] | None = None  # None: every action, in every state
     restart: Float[Array, " S"] | None = None  # successor S stands for a draw from this known law
+    sources: Sources | None = None  # the states are particles, and the successors their sources
 
     @property
     def states(self) -> int:
@@ -77,6 +79,17 @@ class Task(NamedTuple):
     def in_user_units(self, value: Float[Array, " S"]) -> Float[Array, " S"]:
         """A discounted value of the agent's rewards, as one of the user's."""
         return self.units.scale * value + self.units.shift * self.horizon
+
+    @property
+    def value_size(self) -> int:
+        """The length of a planner's V, which has an entry for each state or each source."""
+        return self.states if self.sources is None else self.sources.weights.shape[-2]
+
+    def integrated(self, value: Float[Array, " S"]) -> Float[Array, " S_or_J"]:
+        """V as planners keep it: as it is, or its mean m_j under each source."""
+        if self.sources is None:
+            return value
+        return stored(jnp.sum(self.sources.weights * value[None], axis=1))
 
     def pair(self, state: ArrayLike, action: ArrayLike) -> Integer[Array, "..."]:
         """The index of (s, a) on the pair axis."""

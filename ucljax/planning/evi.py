@@ -131,6 +131,18 @@ def _backup(
     return finish_sweep(task, plan, q, relative=plan.memo.features.centred)
 
 
+def optimistic_q(
+    task: Task, levels: Levels, value: Array, features: Features, planner: Planner | None
+) -> Float[Array, "A S"]:
+    """Q under a V that was planned on other states, so that no bound is carried."""
+    bound: Bound = ClosedForm()
+    if planner:
+        bound = first_plan(task, 1.0, features.centred, planner, levels.size).bound
+    reached = task.at_successors(value)
+    fresh, _ = _fresh(task, levels, bound, reached, features.at_all_pairs(task, reached))
+    return iteration.action_values(task, fresh)
+
+
 def ml_evi(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
     """Solve V = max_a [r + γ·min_l max over θ in set l of ⟨θ, φ_V⟩], from the V of `plan`.
 

@@ -72,7 +72,7 @@ def first_iterate(task: Task, tol: ArrayLike, relative: bool = True) -> Iterate:
     max_sweeps = 50 * task.horizon * jnp.log(jnp.maximum(task.horizon / tol, 2)) + 8
     first = 0 * tol + (0 if relative else task.horizon)  # a refused tolerance is NaN, and spreads
     return Iterate(
-        value=jnp.full(task.states, first, task.dtype),
+        value=jnp.full(task.value_size, first, task.dtype),
         q=task.rewards.T,
         tol=tol,
         max_sweeps=jnp.minimum(max_sweeps, 2**30).astype(jnp.int32),
@@ -107,9 +107,9 @@ def finish_sweep(
     [0. 1.] False
     """
     check_shapes("the task's [A, S]", q=(q, task.rewards.shape[::-1]))
-    check_shapes("the task's states", plan=(plan.value, [task.states]))
+    check_shapes("the task's states", plan=(plan.value, [task.value_size]))
     q = jnp.where(task.allowed.T, q, -jnp.inf)
-    backup = stored(greatest(q))
+    backup = task.integrated(stored(greatest(q)))
     change = backup - plan.value
     if relative:
         residual, backup = greatest(change) - least(change), backup - least(backup)
@@ -124,7 +124,7 @@ def finish_sweep(
 def missing_constant(task: Task, plan: Any) -> Float[Array, ""]:
     """H·max(TV − V): what a finished plan's relative V lacks of the value that it stands for."""
     check_shapes("the task's [A, S]", plan=(plan.q, task.rewards.shape[::-1]))
-    return task.horizon * highest(highest(plan.q) - plan.value)
+    return task.horizon * highest(task.integrated(highest(plan.q)) - plan.value)
 
 
 def absolute_q(task: Task, plan: Any) -> Float[Array, "S A"]:

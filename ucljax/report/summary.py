@@ -47,6 +47,12 @@ def _row(results: Results, cell: Cell, label: str) -> dict[str, Any]:
 def _approximations(results: Results) -> list[str]:
     leaps = sorted({cell.options.get("leap", 0) for cell in results.cells} - {0})
     found = [f"Leaping, at η = {leap:g}: the agent plans once an epoch." for leap in leaps]
+    errors = [float(cell.average("integration_error")) for cell in results.cells]
+    if (error := np.nanmax([0, *errors])) > 0:
+        found.append(
+            f"Particles stand in for the states, and leave an error of up to {error:.2g} in gaps. "
+            "No count is exact at a smaller ε, and the smallest gap is left out."
+        )
     if results.attributes.get("gap") == "rollout":
         found.append(
             "Rollout gaps: N_ε and regret are estimates. The rollout range is the count if every "

@@ -12,13 +12,13 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from ucljax.agents.protocol import Agent
 from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import USE_FLOAT64, checked, counter, is_traced, precision_of, real
-from ucljax.core.streams import stream_of, uniform
+from ucljax.core.streams import stream_of, substream, uniform
 from ucljax.mdp.model import MDP
-from ucljax.mdp.values import solve
-from ucljax.simulation import leaps, rollouts, strata
+from ucljax.simulation import rollouts, strata
 from ucljax.simulation.chains import cumulative, pick
 from ucljax.simulation.loop import play_until
 from ucljax.simulation.probes import probe_until
+from ucljax.simulation.referee import Referee
 from ucljax.simulation.rollouts import GAPS, GapEstimate, Rollout
 from ucljax.simulation.tally import empty_tally
 from ucljax.simulation.ticks import Progress, Setup
@@ -44,9 +44,7 @@ def check_rounds(rounds: ArrayLike, dtype: DTypeLike) -> None:
         checked("rounds", rounds, lambda n: (n >= 0) & (n <= limit), rule)
 
 
-def checked_leap(
-    leap: ArrayLike, dtype: DTypeLike, states: int, agent: Agent[Any]
-) -> ArrayLike | None:
+def checked_leap(leap: ArrayLike, dtype: DTypeLike, agent: Agent[Any]) -> ArrayLike | None:
     """η, or None for a run that goes round by round."""
     leap = checked("leap", leap, lambda eta: (eta >= 0) & (eta <= 1), "in [0, 1]")
     if not is_traced(leap) and np.all(np.asarray(leap) == 0):
@@ -55,8 +53,6 @@ def checked_leap(
         raise ValueError(f"{type(agent).__name__} has no gain, so it cannot leap: use leap=0")
     if np.dtype(dtype) != np.float64:
         raise ValueError(f"{np.dtype(dtype)} cannot hold the counts of a leap; {USE_FLOAT64}")
-    if states > leaps.MAX_LEAP_STATES:
-        raise ValueError(f"leap needs at most {leaps.MAX_LEAP_STATES} states, got {states}")
     return real(leap)
 
 
@@ -88,10 +84,11 @@ def start(
         raise ValueError(f"epsilons must be a flat list of at least one number, got {epsilons}")
     listed = checked("epsilons", listed, lambda e: (e > 0) & (e < np.inf), "positive and finite")
     agent.check(task.gamma, task.dtype, listed.min() / xp.asarray(task.units.scale))
+    agent.check_task(task)
     if not isinstance(gap, Rollout) and gap not in GAPS:
         raise ValueError(f"gap must be policy, theorem, rollout or a Rollout, got {gap!r}")
     rollout = GAPS[gap] if isinstance(gap, str) else gap
-    eta = checked_leap(leap, task.dtype, task.states, agent)
+    eta = checked_leap(leap, task.dtype, agent)
     return _start(key, mdp, agent, listed, eta, rollout)
 
 
@@ -99,18 +96,19 @@ def start(
 def _start(key: Array, mdp: MDP, agent: Agent, epsilons: Array, leap: Any, rollout: Any) -> Carry:
     task = mdp.task
     agent_key, world_key, start_key = jax.random.split(key, 3)
-    solution = solve(mdp)
     scaled = epsilons / task.units.scale
     thresholds = jnp.append(scaled, precision_of(task.dtype).negligible * task.horizon)
-    world = World(solution, cumulative(solution.dynamics.probabilities), stream_of(world_key))
+    world: Any = (Referee if task.sources else World).of(mdp, stream_of(world_key))
+    first = pick(cumulative(mdp.start), uniform(stream_of(start_key), 0, task.dtype))
+    state, policy, gaps = world.outset(substream(stream_of(start_key), 1), first)
     leap = None if leap is None else jnp.asarray(leap, task.dtype)
     progress = Progress(
         agent_state=agent.prior(agent_key, task, scaled.min()),
         round=counter(),
         next_epoch=counter(),
-        state=pick(cumulative(mdp.start), uniform(stream_of(start_key), 0, task.dtype)),
-        policy=jnp.full(task.states, -1, jnp.int32),
-        gaps=jnp.zeros(task.states, task.dtype),
+        state=state,
+        policy=policy,
+        gaps=gaps,
         tally=empty_tally(thresholds),
         covered=jnp.array(True),
         plans=counter(),

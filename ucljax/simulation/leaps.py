@@ -14,8 +14,8 @@ from ucljax.simulation.bisection import bisect
 from ucljax.simulation.chains import Path, square, walk
 from ucljax.simulation.excursions import reduce_chain, round_trips, safe_length
 
-# An epoch holds S³ numbers, and from here on its draws cost more than it could save.
-MAX_LEAP_STATES = 256
+# A drawn epoch holds S³ numbers, and from here on its draws cost more than walking it.
+MAX_DRAWN_STATES = 256
 
 _STEPS_PER_DRAW = 6  # a binomial draw costs as much as this many steps of a walk
 _MIXED = 8  # round trips need an epoch of this many ways home, or its length varies too much

@@ -12,8 +12,9 @@ from ucljax.confidence.levels import Levels
 from ucljax.core.forms import in_lockstep
 from ucljax.core.loops import in_turns, repeat, share, when
 from ucljax.core.precision import counter
+from ucljax.simulation.epochs import epoch
 from ucljax.simulation.steering import Steering
-from ucljax.simulation.ticks import Clock, Progress, Setup, epoch, tick
+from ucljax.simulation.ticks import Clock, Progress, Setup, tick
 
 CROWD, TURN = 4, 32  # in lockstep: the seeds that share a lane, and the ticks in a turn
 _SHALLOW = 16  # levels: seeds run on these alone for as long as they can

@@ -10,6 +10,7 @@ A leg plays the run itself, or a side branch that starts again where the run's s
    have at a round chosen beforehand.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ucljax.core.arrays import Count, Scalar, count_up
+from ucljax.core.loops import when
 from ucljax.core.precision import counter
 from ucljax.core.streams import Stream, substream, uniform
 from ucljax.simulation import rollouts, strata
@@ -56,7 +58,7 @@ class Search(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """Which copies of the run replace which, after a leg. They are made in this order."""
+    """Which copies of the run replace which, after a leg."""
 
     anchor_to_saved: Any = False
     now_to_saved: Any = False
@@ -77,6 +79,10 @@ class State(NamedTuple):
 
 def _either(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, other)
+
+
+def _instead(new: Progress, old: Progress) -> Progress:
+    return new
 
 
 def _seeking(
@@ -220,7 +226,7 @@ def _after(setup: Setup, state: State, leg: Clock, until: Count) -> State:
     """The state for the next leg."""
     probes, now, phase = state.probes, leg.progress, state.search.phase
     running, forking = phase == RUN, phase == FORK
-    work = leg.ticks + strata.EPOCH_WORK * leg.steering.epochs
+    work = leg.ticks + leg.steering.work
     state = state._replace(search=state.search._replace(work=state.search.work + work + 1))
 
     def by_phase(run: Any, fork: Any, seek: Any) -> Any:
@@ -230,6 +236,7 @@ def _after(setup: Setup, state: State, leg: Clock, until: Count) -> State:
     ran = probes._replace(
         work=probes.work + leg.ticks,
         epochs=probes.epochs + leg.steering.epochs,
+        epoch_work=probes.epoch_work + leg.steering.work,
         leapt=probes.leapt | (leg.steering.landed > 0),
     )
     end = strata.stratum_end(setup, probes.anchor.round, until)
@@ -243,14 +250,20 @@ def _after(setup: Setup, state: State, leg: Clock, until: Count) -> State:
     over = by_phase(closes & ~opened.drawn.made, complete, given_up)
     totals = _totals(setup, state._replace(probes=probes), search, leg, over)
 
-    waiting = _either(running, now, state.waiting)
-    saved = _either(moves.now_to_saved, now, state.saved)
-    saved = _either(moves.anchor_to_saved, probes.anchor, saved)
-    anchor = _either(over, waiting, _either(moves.saved_to_anchor, saved, probes.anchor))
-    now = _either(over, waiting, _either(moves.saved_to_now, saved, now))
+    copies = {"waiting": state.waiting, "saved": state.saved, "now": now, "anchor": probes.anchor}
+    for wanted, source, target in [
+        (running & closes & ~over, "now", "waiting"),
+        (moves.now_to_saved, "now", "saved"),
+        (moves.anchor_to_saved & ~over, "anchor", "saved"),
+        (moves.saved_to_anchor, "saved", "anchor"),
+        (moves.saved_to_now & ~over, "saved", "now"),
+        (over & ~running, "waiting", "now"),
+        (over, "now", "anchor"),
+    ]:  # as branches, since a large model's run takes longer to copy than to play
+        copies[target] = when(wanted, partial(_instead, copies[source]), copies[target])
     search = search._replace(phase=jnp.where(over, RUN, search.phase))
-    probes = probes._replace(anchor=anchor, totals=totals)
-    return State(waiting, saved, now, probes, search, state.ticks + work)
+    probes = probes._replace(anchor=copies.pop("anchor"), totals=totals)
+    return State(**copies, probes=probes, search=search, ticks=state.ticks + work)
 
 
 def probe_until(setup: Setup, progress: Progress, until: Count, max_ticks: Any) -> Progress:

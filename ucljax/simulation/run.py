@@ -58,19 +58,19 @@ class Run(NamedTuple):
     n_epsilon_error: Float[Array, "*C E"] | None = None
     n_epsilon_step: Float[Array, "*C E"] | None = None  # about what one more probe could add
     # The worst over the states that the last policy can reach. Counts below these may yet grow.
-    optimism: Float[Array, " *C"] | None = None  # |Ṽ − V*|
+    value_error: Float[Array, " *C"] | None = None  # |Ṽ − V*|
     reachable_gap: Float[Array, " *C"] | None = None
+    integration_error: Float[Array, " *C"] | None = None  # in gaps, where states are not listed
 
 
 def _probed(run: Run, setup: Setup, totals: Totals, sound: Array) -> Run:
     """`run` with the theorem's count. At a fixed number of probes, that also is `mistakes`."""
     task, exact = setup.mdp.task, run.mistakes.astype(run.regret.dtype)
     errors = jnp.where(sound, jnp.sqrt((totals.variance + totals.last**2) / 2), jnp.nan)
-    halo = jnp.maximum(task.horizon / 2, 1)
     run = run._replace(
         n_epsilon=jnp.where(sound, exact + totals.correction[:-1], jnp.nan),
         n_epsilon_error=errors[:-1],
-        n_epsilon_step=halo * totals.exposure / jnp.maximum(exact, 1),
+        n_epsilon_step=totals.exposure / jnp.maximum(exact, 1),
     )
     if setup.rollout.probes is None:
         return run
@@ -121,11 +121,10 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
     def in_units(gap: Array) -> Array:
         return jnp.where(sound, task.units.scale * gap, jnp.nan)
 
-    reachable = setup.world.reachable(jnp.maximum(progress.policy, 0), progress.state)
-    values, optimism = agent.values(progress.agent_state, task), None
-    if values is not None:
-        excess = jnp.abs(values - task.in_user_units(solution.value))
-        optimism = in_units(jnp.where(reachable, excess, 0).max() / task.units.scale)
+    values, best = agent.values(progress.agent_state, task), task.in_user_units(solution.value)
+    excess = jnp.abs((best if values is None else values) - best) / task.units.scale
+    excess, worst_gap = setup.world.left_to_learn(progress, excess)
+    error = setup.world.integration_error(progress)
     run = Run(
         rounds=progress.round,
         mistakes=counted(tally.counts[:-1]),
@@ -144,8 +143,9 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
         leap=leap,
         empty_sets=usage.empty_sets,
         distance_from_span=distance_from_span(setup.mdp),
-        optimism=optimism,
-        reachable_gap=in_units(jnp.where(reachable, progress.gaps, 0).max()),
+        value_error=None if values is None else in_units(excess),
+        reachable_gap=in_units(worst_gap),
+        integration_error=None if error is None else in_units(error),
     )
     return Carry(setup, progress), _probed(run, setup, probes.totals, sound) if probes else run
 

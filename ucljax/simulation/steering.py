@@ -1,6 +1,6 @@
 """What a probe asks of the loop: where to stop, how short to keep epochs, and what to add up."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -44,9 +44,10 @@ class Steering(NamedTuple):
     per_mistake: Scalar  # and expects at most 1/this mistakes
     landed: Count  # where the last epoch of several rounds ended
     epochs: Count
+    work: Count  # theirs, in ticks
     loss: Loss
 
-    def gains(self, gains: Float[Array, " S"], errs: Bool[Array, " S"], leap: Scalar) -> Array:
+    def gains(self, gains: Float[Array, " *S"], errs: Bool[Array, " *S"], leap: Any) -> Array:
         """Gains that also keep an epoch within the limits on its rounds and mistakes."""
         return jnp.maximum(gains, leap * (self.per_round + jnp.where(errs, self.per_mistake, 0)))
 
@@ -55,4 +56,4 @@ def unsteered(round_: Count, zero: Scalar) -> Steering:
     """No limits and an empty record, in the types of these two."""
     never, none = jnp.full_like(round_, jnp.iinfo(round_.dtype).max), 0 * round_
     loss = Loss(zero, zero, zero + 1, zero, zero + 1, zero, never)
-    return Steering(never, never, never, none, zero, zero, none, none, loss)
+    return Steering(never, never, never, none, zero, zero, none, none, none, loss)

@@ -19,9 +19,8 @@ from ucljax.simulation.ticks import Progress, Setup
 
 # Work is counted in ticks.
 MOST_WORK = 2**16  # of a stratum, which bounds the time for which a probe cannot be paused
-EPOCH_WORK = 16
 _BUDGET = 0.9  # the probes' expected work, over the run's
-_ALLOWANCE = 400  # for what a seed costs besides its ticks
+_ALLOWANCE, _SMALL = 400, 32  # for what a seed of so many pairs costs besides its ticks
 _APPROACH_WORK = 2500  # when leaping
 _MOST_PROBES = 32  # in the strata that hold all mistakes so far
 _STANDARD_ERRORS = 2  # a gap this close to ε is undecided
@@ -35,7 +34,9 @@ class Totals(NamedTuple):
     last: Float[Array, " E+1"]  # the last stratum's correction
     low: Float[Array, " E"]  # the correction if no undecided probe is a mistake
     high: Float[Array, " E"]  # and if each is
-    exposure: Float[Array, " E"]  # over policy mistakes, the sum of a probe's weight there
+    exposure: Float[
+        Array, " E"
+    ]  # over policy mistakes, the sum of the rounds that a probe there stands for
     unconverged: Count  # plans of forks
 
 
@@ -45,6 +46,7 @@ class Probes(NamedTuple):
     anchor: Any  # the run's `Progress` where its current stratum began
     work: Count  # the ticks of that stratum
     epochs: Count
+    epoch_work: Count
     leapt: Bool[Array, ""]
     size: Scalar  # of all earlier ones
     credit: Scalar  # work that probes may still take
@@ -69,8 +71,9 @@ class Draw(NamedTuple):
 def no_probes(setup: Setup, progress: Progress) -> Probes:
     """The probing of a run before round one."""
     zeros, none = jnp.zeros_like(setup.thresholds), progress.round
+    credit = _ALLOWANCE * min(1, (_SMALL / setup.mdp.task.rewards.size) ** 0.5)
     totals = Totals(zeros, zeros, zeros, zeros[:-1], zeros[:-1], zeros[:-1], none)
-    return Probes(progress, none, none, jnp.array(False), zeros[0], zeros[0] + _ALLOWANCE, totals)
+    return Probes(progress, none, none, none, jnp.array(False), zeros[0], zeros[0] + credit, totals)
 
 
 def stratum_end(setup: Setup, begin: Count, until: Count) -> Count:
@@ -99,16 +102,22 @@ def draw(setup: Setup, probes: Probes, now: Progress, stream: Stream) -> tuple[P
     rounds = real(jnp.maximum(now.round - anchor.round, 1))
     by_mistakes, floor = rounds > 2 * horizon, jnp.minimum(1, 2 * horizon / rounds)
     mistakes = real(jnp.where(by_mistakes, setup.mistakes(now) - setup.mistakes(anchor), 0))
-    size, work = floor * rounds + mistakes, real(probes.work + EPOCH_WORK * probes.epochs)
+    size, work = floor * rounds + mistakes, real(probes.work + probes.epoch_work)
 
     # Strata get the work that is left by their share of all mistakes so far.
     share, credit = size / (probes.size + size), probes.credit + _BUDGET * work
-    forks = rollout.forks * real(rollout.length(setup)) * jnp.maximum(work / rounds, 1.5)
-    cost = forks + work / 2 + jnp.where(probes.leapt, _APPROACH_WORK, 0)
+    # A fork's round takes the ticks of one of the run's or, after epochs, half of a plan's.
+    plays = 2 * jnp.maximum(now.plans - anchor.plans, probes.epochs)
+    pace = real(probes.work) / jnp.where(probes.leapt, real(plays), rounds)
+    forks = rollout.forks * real(rollout.length(setup)) * jnp.maximum(pace, 1.5)
+    cost = (
+        forks + work / 2 + jnp.where(probes.leapt, _APPROACH_WORK * jnp.maximum(pace / 1.5, 1), 0)
+    )
     chance = jnp.minimum(jnp.minimum(2 * share, 0.6) * credit / cost, _MOST_PROBES * share)
     chance = jnp.ones_like(chance) if rollout.probes else jnp.minimum(chance, 1)
+    halo = jnp.clip(rounds / jnp.maximum(mistakes, 1), 1, jnp.maximum(horizon / 2, 1))
     counts = real(now.tally.counts - anchor.tally.counts)[:-1]
-    totals = probes.totals._replace(exposure=probes.totals.exposure + counts * size / chance)
+    totals = probes.totals._replace(exposure=probes.totals.exposure + counts * halo * size / chance)
 
     lot, place, lag = uniform(stream, jnp.arange(3), horizon.dtype)
     place, (ratio, first) = place * size - mistakes, decay(setup)
@@ -128,7 +137,9 @@ def draw(setup: Setup, probes: Probes, now: Progress, stream: Stream) -> tuple[P
         work=whole(work),
     )
     left, none = credit - chance * cost, 0 * now.round
-    return Probes(anchor, none, none, jnp.array(False), probes.size + size, left, totals), drawn
+    return Probes(
+        anchor, none, none, none, jnp.array(False), probes.size + size, left, totals
+    ), drawn
 
 
 def with_probe(

@@ -1,4 +1,4 @@
-"""One step of a run: a sweep if one is due and, once the plan is done, a round or an epoch."""
+"""One step of a run: a sweep if one is due and, once the plan is done, a round."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,15 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer
 
 from ucljax.agents.protocol import Agent, Transitions
-from ucljax.core.arrays import count_up, take
-from ucljax.core.loops import each, seldom, when
+from ucljax.core.arrays import count_up
+from ucljax.core.loops import when
 from ucljax.core.streams import Stream
 from ucljax.mdp.model import MDP
-from ucljax.mdp.values import ELIMINATION_STATES, follow, policy_gaps
-from ucljax.simulation import leaps
-from ucljax.simulation.steering import Steering
 from ucljax.simulation.tally import Tally, record
-from ucljax.simulation.world import World
 
 
 class Setup(NamedTuple):
@@ -23,7 +19,7 @@ class Setup(NamedTuple):
 
     mdp: MDP
     agent: Agent[Any]
-    world: World
+    world: Any  # a `World`, or a `Referee`
     epsilons: Float[Array, " E"]  # in the user's units
     thresholds: Float[Array, " E+1"]  # each ε in the agent's units, then the size of rounding
     leap: Float[Array, ""] | None  # None: round by round
@@ -48,9 +44,9 @@ class Progress(NamedTuple):
     agent_state: Any
     round: Integer[Array, ""]  # rounds played
     next_epoch: Integer[Array, ""]  # when leaping, rounds before this one are played singly
-    state: Integer[Array, ""]
-    policy: Integer[Array, " S"]  # the last one played
-    gaps: Float[Array, " S"]  # of that policy
+    state: Any  # an index, or a `Site`
+    policy: Integer[Array, " *S"]  # the last one played, as the world keeps it
+    gaps: Any  # of that policy, likewise
     tally: Tally
     covered: Bool[Array, ""]
     plans: Integer[Array, ""]
@@ -74,71 +70,30 @@ class Clock(NamedTuple):
         return self._replace(progress=self.progress._replace(**changes))
 
 
-def _absorb(setup: Setup, progress: Progress, seen: Transitions, reached: Array) -> Progress:
-    visits = seen.counts.sum(axis=1)
+def absorb(setup: Setup, progress: Progress, seen: Transitions, gaps: Array, end: Any) -> Progress:
+    """The run once it has `seen` these rows, each with its gap, and has come to the state `end`."""
+    visits, task = seen.counts.sum(axis=1), setup.mdp.task
     return progress._replace(
-        agent_state=setup.agent.observe(progress.agent_state, setup.mdp.task, seen)[0],
+        agent_state=setup.agent.observe(progress.agent_state, task, seen)[0],
         round=progress.round + visits.sum(),
-        state=reached,
-        tally=record(progress.tally, setup.thresholds, progress.gaps[seen.states], visits),
+        state=end,
+        tally=record(progress.tally, setup.thresholds, gaps, visits),
     )
 
 
-def _play_round(setup: Setup, progress: Progress) -> Progress:
-    action = take(progress.policy, progress.state)
-    reached = setup.world.step(progress.round, progress.state, action)
-    return _absorb(setup, progress, Transitions.single(progress.state, action, reached), reached)
-
-
-def _play_epoch(setup: Setup, leap: Array, clock: Clock) -> Clock:
-    progress, task, world = clock.progress, setup.mdp.task, setup.world
-    states, policy, now = task.listed_states, progress.policy, progress.round
-    gains = each(lambda pair: setup.agent.gain(progress.agent_state, task, *pair), (states, policy))
-    chain, sums = follow(world.solution.dynamics.probabilities, policy), follow(world.sums, policy)
-    limit = jnp.where(clock.epoch_due, clock.until - now, 0)  # or idle lanes would draw too
-    idle, patience = gains == 0, jnp.round(10 * task.horizon).astype(limit.dtype)
-    steering: Steering | None = clock.steering
-    if steering is not None:
-        gains = steering.gains(gains, setup.errs(progress.gaps), leap)
-    chain, sums, length, stops = leaps.course_of(chain, sums, gains, progress.state, leap, limit)
-    clock = clock._replace(epoch_due=jnp.array(False))
-
-    def play(clock: Clock) -> Clock:
-        counts, end = leaps.draw_epoch(
-            world.stream, now, chain, sums, progress.state, length, limit, idle, patience
-        )
-        counts = jnp.where(stops[:, None], 0, counts)
-        seen = Transitions(
-            states, policy, jnp.broadcast_to(states, chain.shape), counts.astype(int)
-        )
-        moved = _absorb(setup, clock.progress, seen, end)
-        wait = leaps.rounds_to_wait(length, limit, task.states)
-        return clock._replace(progress=moved._replace(next_epoch=moved.round + wait))
-
-    if steering is None:
-        return play(clock)
-    short, pauses = length < steering.shortest, now > steering.pause
-    clock = clock.moved(next_epoch=jnp.where(short, now + steering.shortest, progress.next_epoch))
-    clock = when(~short & ~pauses, play, clock)
-    reached = clock.progress.round
-    steering = steering._replace(
-        stop=jnp.where(~short & pauses, now, steering.stop),
-        landed=jnp.where(reached > now + 1, reached, steering.landed),
-        epochs=steering.epochs + 1,
-    )
-    return clock._replace(steering=steering)
-
-
-def epoch(setup: Setup, clock: Clock) -> Clock:
-    """Play an epoch, if the last tick left one due."""
-    if setup.leap is None:
-        return clock
-    return when(clock.epoch_due, partial(_play_epoch, setup, setup.leap), clock)
+def play_round(setup: Setup, progress: Progress) -> Progress:
+    """Act, move and learn."""
+    world, action = setup.world, setup.world.action(progress)
+    reached = world.step(progress.round, progress.state, action)
+    seen = Transitions.single(progress.state, action, reached)
+    # Before learning, which can change the policy of an agent that draws its models.
+    policy = world.onward(setup.agent, setup.mdp.task, progress._replace(state=reached))
+    return absorb(setup, progress, seen, world.gap(progress)[None], reached)._replace(policy=policy)
 
 
 def tick(setup: Setup, clock: Clock, free: ArrayLike = True) -> Clock:
     """At most one sweep, so that no seed waits for another's plan. It is void unless `free`."""
-    agent, task, solution = setup.agent, setup.mdp.task, setup.world.solution
+    agent, task, world = setup.agent, setup.mdp.task, setup.world
 
     def sweep(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
         progress = state[0]
@@ -151,18 +106,15 @@ def tick(setup: Setup, clock: Clock, free: ArrayLike = True) -> Clock:
         ), status.done
 
     def play(clock: Clock) -> Clock:
-        progress, steering = clock.progress, clock.steering
-        policy = agent.policy(progress.agent_state, task).astype(jnp.int32)
-        changed = jnp.any(policy != progress.policy) & planned & free
-        branch = when if task.states <= ELIMINATION_STATES else seldom
-        gaps = branch(changed, lambda _: policy_gaps(solution, policy), progress.gaps)
+        before, steering = clock.progress, clock.steering
+        policy, gaps = world.judged(agent, task, before, due, planned & free)
+        progress = before._replace(policy=policy, gaps=gaps)
         if steering is not None:
-            gap, before = take(gaps, progress.state), take(progress.gaps, progress.state)
-            loss = steering.loss.after(progress.round, gap, before, task.gamma, setup.errs(gap))
+            gap, last = world.gap(progress), world.gap(before)
+            loss = steering.loss.after(progress.round, gap, last, task.gamma, setup.errs(gap))
             clock = clock._replace(steering=steering._replace(loss=loss))
-        progress = progress._replace(policy=policy, gaps=gaps)
         singly = setup.leap is None or progress.round < progress.next_epoch
-        progress = when(singly, partial(_play_round, setup), progress)
+        progress = when(singly, partial(play_round, setup), progress)
         return clock._replace(progress=progress, epoch_due=jnp.logical_not(singly))
 
     due = agent.needs_plan(clock.progress.agent_state)

@@ -25,11 +25,11 @@ class Trace(NamedTuple):
     """
 
     rounds: Integer[Array, " T"]  # t, from 1
-    states: Integer[Array, " T"]  # s_t
+    states: Any  # s_t: indices, or the pytrees of a model from `from_sampler`
     actions: Integer[Array, " T"]  # a_t
     levels: Integer[Array, " T"]  # l_t, or 0 for a sample that teaches nothing
     widths: Float[Array, " T"] | None  # √gain: ‖x_t‖ in the inverse norm of Σ at level l_t
-    values: Float[Array, " T"] | None  # Ṽ_t(s_t)
+    values: Float[Array, " T"] | None  # Ṽ_t(s_t), where states are listed
     gaps: Float[Array, " T"]  # V*(s_t) − V^π(s_t), for the round's policy π
     regret: Float[Array, " T"]  # this and the next two are the totals of `Run`
     mistakes: Integer[Array, "T E"]
@@ -67,25 +67,29 @@ def trace(
 @seed_kernel
 def _trace(carry: Carry, stops: Integer[Array, " T"]) -> Trace:
     setup = carry.setup
-    agent, task = setup.agent, setup.mdp.task
+    agent, task, world = setup.agent, setup.mdp.task, setup.world
 
     def step(before: Any, until: Array) -> tuple[Any, Trace]:
         moved = advance(Carry(setup, before), until)
         after, totals = moved.progress, measure(moved)[1]
         now = before if setup.leap is None else after
-        s, action = now.state, take(after.policy, now.state)
         # The loop never rests between planning and learning, so the plan is made again here.
         planned = finish_plan(agent, now.agent_state, task)[0]
+        s, played = now.state, after._replace(state=now.state)
+        played = played._replace(
+            policy=world.onward(agent, task, played._replace(agent_state=planned))
+        )
+        action = world.action(played)
         level = agent.observe(planned, task, Transitions.single(s, action, after.state))[1][0]
         values, has_gain = agent.values(planned, task), type(agent).gain is not Agent.gain
         return after, Trace(
             rounds=totals.rounds,
-            states=s,
+            states=s.state if task.sources else s,
             actions=action,
             levels=level,
             widths=jnp.sqrt(agent.gain(planned, task, s, action)) if has_gain else None,
-            values=None if values is None else take(values, s),
-            gaps=task.units.scale * take(after.gaps, s),
+            values=None if values is None or task.sources else take(values, s),
+            gaps=task.units.scale * world.gap(played),
             regret=totals.regret,
             mistakes=totals.mistakes,
             ok=totals.ok,

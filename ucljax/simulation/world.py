@@ -1,23 +1,68 @@
 """The true model as a run meets it: next states, and what a policy loses. No agent sees it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Integer
 
+from ucljax.agents.protocol import Agent
 from ucljax.core.arrays import take
+from ucljax.core.loops import seldom, when
 from ucljax.core.streams import Stream, uniform
-from ucljax.mdp.values import Solution, follow
-from ucljax.simulation.chains import cell, pick
+from ucljax.mdp.model import MDP
+from ucljax.mdp.task import Task
+from ucljax.mdp.values import ELIMINATION_STATES, Solution, follow, policy_gaps, solve
+from ucljax.simulation.chains import cell, cumulative, pick
 
 
 class World(NamedTuple):
-    """A solved model, and the random numbers of one trajectory in it."""
+    """A solved model, and the random numbers of one trajectory in it.
+
+    A run keeps a `policy` and its `gaps`, which only its world reads. Here they are tables.
+    """
 
     solution: Solution
     sums: Float[Array, "S A K"]  # cumulative transition probabilities
     stream: Stream
+
+    @classmethod
+    def of(cls, mdp: MDP, stream: Stream) -> "World":
+        """Solve a model."""
+        solution = solve(mdp)
+        return cls(solution, cumulative(solution.dynamics.probabilities), stream)
+
+    def outset(self, stream: Stream, first: Array) -> tuple[Array, Array, Array]:
+        """The state, the policy and the gaps before round one, given the draw from `mdp.start`."""
+        value = self.solution.value
+        return first, jnp.full(len(value), -1, jnp.int32), jnp.zeros_like(value)
+
+    def judged(self, agent: Agent, task: Task, progress: Any, replanned: Any, wanted: Array) -> Any:
+        """The agent's policy and, if they are `wanted`, its gaps."""
+        policy = agent.policy(progress.agent_state, task).astype(jnp.int32)
+        changed = jnp.any(policy != progress.policy) & wanted
+        branch = when if task.states <= ELIMINATION_STATES else seldom
+        return policy, branch(changed, lambda _: policy_gaps(self.solution, policy), progress.gaps)
+
+    def onward(self, agent: Agent, task: Task, progress: Any) -> Array:
+        """The same policy, once the run has moved to another state."""
+        return progress.policy
+
+    def action(self, progress: Any) -> Integer[Array, ""]:
+        """The policy's action in the run's state."""
+        return take(progress.policy, progress.state)
+
+    def gap(self, progress: Any) -> Float[Array, ""]:
+        """The policy's gap there."""
+        return take(progress.gaps, progress.state)
+
+    def left_to_learn(self, progress: Any, excess: Float[Array, " S"]) -> tuple[Array, Array]:
+        """The greatest `excess` and the greatest gap, over the states within the policy's reach."""
+        reachable = self._reachable(jnp.maximum(progress.policy, 0), progress.state)
+        return jnp.where(reachable, excess, 0).max(), jnp.where(reachable, progress.gaps, 0).max()
+
+    def integration_error(self, progress: Any) -> None:
+        """There is none."""
 
     def step(self, round_: Array, state: Array, action: Array) -> Integer[Array, ""]:
         """The state that an action leads to in this round."""
@@ -26,7 +71,7 @@ class World(NamedTuple):
         successors = self.solution.dynamics.successors
         return reached if successors is None else cell(successors, state, action, reached)
 
-    def reachable(self, policy: Integer[Array, " S"], state: Array) -> Bool[Array, " S"]:
+    def _reachable(self, policy: Integer[Array, " S"], state: Array) -> Bool[Array, " S"]:
         """The states that a policy can lead to from `state`, however unlikely."""
         dynamics = self.solution.dynamics
         moves = follow(dynamics.probabilities, policy) > 0

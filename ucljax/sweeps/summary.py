@@ -128,6 +128,11 @@ class Cell:
         """Means by level."""
         return self.curves[_LEVELS]
 
+    @property
+    def blurred(self) -> np.ndarray:
+        """Whether each ε lies below the error of the gaps, so that its counts are not exact."""
+        return self.epsilons < self.average("integration_error")
+
     def count(self, name: str) -> int:
         """A count's sum over seeds."""
         return int(np.nansum(self.finals.get(name, 0)))
@@ -141,6 +146,8 @@ class Cell:
         found = {
             "Unfinished: some seeds or rounds are missing": unfinished,
             "Broken seeds met a NaN or an infinity, so there are no means": self.broken_seeds,
+            f"Gaps are known to {self.average('integration_error'):.2g}, so counts at a smaller "
+            "epsilon are not exact; raise --particles": self.blurred.any(),
             "Some plans did not converge; raise --tol": self.count("unconverged_plans"),
             "Samples overflowed the stack of levels; raise --levels": self.count("overflow"),
             f"At epsilon = {', '.join(f'{e:.3g}' for e in noisy)}, rollout noise leaves over "
@@ -205,6 +212,8 @@ class Cell:
         """Why a total must stay out of fits, if it must."""
         if self.broken_seeds:
             return "broken seeds"
+        if self.blurred[self.column]:
+            return "below the integration error"
         mean = self.mean(quantity)
         return "not settled" if not mean.settled else "zero" if mean.value == 0 else None
 
@@ -232,7 +241,7 @@ def _sums(variable: Any, rows: np.ndarray) -> np.ndarray:
 
 def _unlearnt(data: Mapping[str, Any], rows: np.ndarray, columns: Any, flat: Any) -> np.ndarray:
     absent, worst = np.broadcast_to(math.nan, data["plans"].shape), np.zeros((2, len(columns)))
-    measured = (data.get(name, absent) for name in ("optimism", "reachable_gap"))
+    measured = (data.get(name, absent) for name in ("value_error", "reachable_gap"))
     for optimism, gap, least in _blocks(rows, *measured, data["smallest_gap"]):
         left = settling.still_to_learn(optimism[:, columns], gap[:, columns], flat)
         # A smallest gap that is unknown, or lost in rounding, leaves suboptimal rounds open.

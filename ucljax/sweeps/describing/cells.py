@@ -15,12 +15,17 @@ from jaxtyping import Array, Integer, PRNGKeyArray
 from ucljax.agents.protocol import Agent
 from ucljax.envs.batching import stack
 from ucljax.mdp.model import MDP
+from ucljax.mdp.sources import particles_for
 from ucljax.simulation.carry import DEFAULT_EPSILONS, check_rounds, checked_leap
 from ucljax.simulation.rollouts import GAPS, Rollout
 from ucljax.sweeps.describing.sources import AGENTS, RANDOM_FAMILIES, Source, agent_of, family_of
-from ucljax.sweeps.describing.study import RESERVED, Axes, Options, Scalar, Study
+from ucljax.sweeps.describing.study import RESERVED, SHARED, Axes, Options, Scalar, Study
 
-_MODEL_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "model"]
+_MODEL_OPTIONS = [
+    name
+    for name, field in Axes.model_fields.items()
+    if field.title == "model" and name not in SHARED
+]
 _AGENT_OPTIONS = [name for name, field in Axes.model_fields.items() if field.title == "agent"]
 _RUN_OPTIONS = {"agent": "upac-uclk", "planner": "closed-form", "leap": 0.0}
 _BUCKETS = 8
@@ -58,6 +63,12 @@ class Cell:
     def fixed_probes(self) -> bool:
         """Whether `mistakes` counts by the rollout gap."""
         return bool(self.rollout and self.rollout.probes)
+
+    @property
+    def particles(self) -> int | None:
+        """For each source, where the model is integrated on a sample of its states."""
+        task = self.outline.task
+        return None if not task.sources or task.sources.exact else task.states // task.value_size
 
     def own(self, options: Options) -> Options:
         """What decides this family's and this agent's results among `options`, with defaults."""
@@ -130,9 +141,15 @@ class Cell:
         return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], len(seeds), 0), self.model(keys[0]))
 
 
-def listed_cells(study: Study) -> list[Cell]:
-    """The study's cells, with no ε yet. No model is built."""
+def listed_cells(study: Study, particles: Any = None) -> list[Cell]:
+    """The study's cells, with no ε yet. No model is built.
+
+    A family that leaves its `particles` open gets this number, or else one that suits the rounds.
+    """
     family, grids = family_of(study.family), study.grids()
+    if _taken(family).get("particles", 0) is None:
+        rounds = (study.max_rounds or 10**6) if study.until_settled else study.rounds
+        grids = [{"particles": (particles or particles_for(rounds),)} | grid for grid in grids]
     specs = dict.fromkeys(spec for grid in grids for spec in grid.get("agent", ["upac-uclk"]))
     agents = {spec: agent_of(spec) for spec in specs}
     names = collections.Counter(agent.name for agent in agents.values())
@@ -176,10 +193,10 @@ def listed_cells(study: Study) -> list[Cell]:
     return listed
 
 
-def cells_of(study: Study) -> list[Cell]:
+def cells_of(study: Study, particles: Any = None) -> list[Cell]:
     """The study's cells, checked. Call it with 64-bit types on."""
     check_rounds(study.rounds, study.dtype)
-    listed = listed_cells(study)
+    listed = listed_cells(study, particles)
     # A random family's model is not built here, since its size may not fit.
     span, scale, gamma = 1.0, 1.0, 0.0
     if listed[0].family.name not in RANDOM_FAMILIES:
@@ -188,7 +205,8 @@ def cells_of(study: Study) -> list[Cell]:
     epsilons = study.epsilon or tuple(span * epsilon for epsilon in DEFAULT_EPSILONS)
     listed = [dataclasses.replace(cell, epsilons=epsilons) for cell in _padded(listed)]
     for cell in listed:
-        checked_leap(cell.leap, cell.dtype, cell.outline.task.states, cell.agent())
+        checked_leap(cell.leap, cell.dtype, cell.agent())
+        cell.agent().check_task(cell.outline.task)
         cell.agent().check(
             float(cell.options.get("gamma", gamma)), cell.dtype, min(epsilons) / scale
         )
@@ -201,7 +219,8 @@ def _can_leap(cell: Cell) -> bool:
 
 def _taken(source: Source) -> dict[str, Any]:
     """The options of a cell that a source takes, with its defaults."""
-    own = (name for name in source.parameters if name not in {*Study.model_fields, *RESERVED})
+    ours = {*Study.model_fields, *RESERVED} - SHARED
+    own = (name for name in source.parameters if name not in ours)
     names = (name for name in (*_MODEL_OPTIONS, *_AGENT_OPTIONS, *own) if name in source.parameters)
     return {name: source.parameters[name].default for name in names}
 

@@ -36,6 +36,7 @@ RANDOM_FAMILIES: dict[str, Callable[..., MDP]] = {
     "mixture": envs.mixture,
     "hard": envs.hard,
     "gridworld": envs.gridworld,
+    "bitstrings": envs.bitstrings,
 }
 FIXED_FAMILIES: dict[str, Callable[..., MDP]] = {
     "riverswim": envs.riverswim,

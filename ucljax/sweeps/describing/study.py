@@ -18,6 +18,8 @@ MAX_CELLS = 10_000
 MAX_RUNS = 10**7
 
 RESERVED = ("seed", "round", "level", "pad_to", *MEASUREMENTS)
+# Options that are also free for a user's own family or agent to take, under `set`.
+SHARED = {"bits", "sources", "particles", "support", "misspecification", "max_rounds"}
 
 Item = TypeVar("Item")
 Scalar = bool | int | float | str
@@ -91,7 +93,7 @@ def _settings(value: Any) -> Any:
 def _unreserved(settings: dict[str, Any]) -> dict[str, Any]:
     for name in (name for name, values in settings.items() if any(v != v for v in values)):
         raise ValueError(f"{name!r} cannot be NaN, which equals nothing and so names no cell")
-    for name in settings.keys() & {*Study.model_fields, *RESERVED}:
+    for name in settings.keys() & ({*Study.model_fields, *RESERVED} - SHARED):
         raise ValueError(f"{name!r} is one of ucljax's own names")
     return settings
 
@@ -137,6 +139,11 @@ class Axes(pydantic.BaseModel):
     d: Grid[Annotated[Whole, Field(ge=1, le=10**5)]] | None = _option("model", "features (8)")
     gamma: Grid[Annotated[Real, Field(ge=0, lt=1)]] | None = _option("model", "discount (0.9)")
     separation: Grid[Positive] | None = _option("model", "hard's Delta (half of its limit)")
+    bits: Grid[Annotated[Whole, Field(ge=1)]] | None = _option("model", "of a bitstring (100)")
+    sources: Grid[Annotated[Whole, Field(ge=1)]] | None = _option("model", "J, of bitstrings (4)")
+    particles: Grid[Annotated[Whole, Field(ge=1)]] | None = _option(
+        "model", "for each source (one per 250 rounds, and at least 128)"
+    )
     misspecification: Grid[Share] | None = _option(
         "model", "the share of mixture's kernel that its features leave out (0)"
     )

@@ -37,7 +37,9 @@ class Job:
     def __init__(self, study: Study, store: Store, pool: Pool, *, dry: bool = False) -> None:
         self.study, self.store, self.pool, self.hardware = study, store, pool, pool.hardware
         with devices.simulating():
-            self.cells = cells_of(study)
+            stored = store.manifest()
+            begun = stored.cells[0].options if stored and stored.cells else {}
+            self.cells = cells_of(study, begun.get("particles"))
             memory = math.inf if dry and study.ray else self.hardware.memory
             self._sizes = layout.footprints(self.cells, memory)
         self.timings: dict[str, Timing] = collections.defaultdict(Timing)

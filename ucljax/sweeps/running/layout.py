@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from ucljax.simulation.bisection import MAX_DOUBLINGS
+from ucljax.simulation.epochs import is_walked
+from ucljax.simulation.referee import fine_particles
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running.chunks import Chunk, start_arguments, start_batch
@@ -46,6 +48,12 @@ def _footprint(cell: Cell) -> Footprint:
     batch = jax.tree.map(lambda s: jax.ShapeDtypeStruct((1, *s.shape), s.dtype), cell.outline)
     carry = jax.eval_shape(start_batch, np.zeros(1, np.int64), batch, *arguments)
     samplers = 16 * (task.states + MAX_DOUBLINGS) * task.states**2 if cell.leap else 0
+    if is_walked(task):  # the referee's particles, instead
+        samplers = (
+            3 * _bytes(task.raw) * fine_particles(cell.particles) // cell.particles
+            if cell.particles
+            else 0
+        )
     program = _structure((cell.outline, arguments))
     return Footprint(program, _COPIES * _bytes(carry) + samplers, _bytes(carry.progress))
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ucljax.jsonable import plain
+from ucljax.mdp.sources import ROUNDS_PER_PARTICLE
 from ucljax.simulation.ladder import checkpoints
 from ucljax.simulation.rollouts import THEOREM
 from ucljax.sweeps import summary
@@ -17,7 +18,6 @@ from ucljax.sweeps.storing.manifest import StoredCell
 from ucljax.sweeps.storing.parts import tabulated
 
 _SETTINGS = {"instance", "tol", "seeds", "first_seed", "rounds", "gap", "dtype"}
-_UNPROBED = "{:,} seeds were stored without probes, so they have no N_ε; use another --out for it"
 
 
 def _finished(job: Job, cell: Cell, entry: StoredCell) -> dict[str, Any]:
@@ -69,11 +69,20 @@ def _theorems_count(cell: Cell, found: summary.Cell) -> dict[str, Any]:
 
 
 def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[str, Any]:
-    rollout = (
-        [f"rollout of {cell.rollout.forks} forks"] if cell.rollout and cell.fixed_probes else []
-    )
+    approximations = {
+        f"leap {cell.leap:g}": cell.leap,
+        f"rollout of {(cell.rollout or THEOREM).forks} forks": cell.fixed_probes,
+        f"{cell.particles} particles": cell.particles,
+    }
     settings, timing = job.study.model_dump(include=_SETTINGS), job.timings[entry.name]
     unprobed = len(found.seeds) - found.probed_seeds - found.broken_seeds
+    outrun = cell.particles and job.study.rounds > 2 * ROUNDS_PER_PARTICLE * cell.particles
+    notices = {
+        f"{unprobed:,} seeds were stored without probes, so they have no N_ε; use another --out "
+        "for it": cell.rollout and unprobed,
+        f"{cell.particles} particles are few for this many rounds, which can cost coverage; "
+        "raise --particles": outrun,
+    }
     return {
         "config": {"family": cell.family.name, **cell.options, **settings},
         "ignored_options": cell.ignored,
@@ -86,6 +95,8 @@ def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[
         "quantile_level": 1 - found.delta,
         "quantile_mistakes": found.quantile("mistakes").value,
         "policy_standard_error": found.error(found.policy_count),
+        "below_integration_error": found.blurred,
+        "left_out": ["smallest_gap"] if cell.outline.task.sources else [],
         "settled": found.settled("mistakes")[-1],
         "suboptimal_standard_error": found.error("suboptimal"),
         "suboptimal_settled": found.settled("suboptimal")[-1],
@@ -96,8 +107,8 @@ def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[
         "overflowed_samples": found.count("overflow"),
         "broken_seeds": found.broken_seeds,
         "finished_seeds": len(found.seeds),
-        "approximation": ", ".join([f"leap {cell.leap:g}"] * (cell.leap > 0) + rollout) or None,
-        "warnings": found.faults + [_UNPROBED.format(unprobed)] * bool(cell.rollout and unprobed),
+        "approximation": ", ".join(name for name, used in approximations.items() if used) or None,
+        "warnings": found.faults + [notice for notice, applies in notices.items() if applies],
         "device": job.hardware.environment["device"],
         "rounds_per_second": timing.rounds_per_second,
         "compile_seconds": timing.compile_seconds,

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -11,6 +12,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemaining
 
 from ucljax.core.precision import precision_of
 from ucljax.envs.inputs import INDICES, note
+from ucljax.mdp.sources import ROUNDS_PER_PARTICLE
+from ucljax.simulation.epochs import is_walked
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.describing.sources import RANDOM_FAMILIES
 from ucljax.sweeps.running.devices import simulating
@@ -19,7 +22,7 @@ from ucljax.sweeps.running.outcome import summaries
 
 LONG_SECONDS = 180.0
 _LINE_SECONDS = 10.0
-_MOST_SINGLE_ROUNDS = 10**8  # where `auto` stops without leaping: minutes a seed
+_MOST_SINGLE_ROUNDS = 10**8  # where `auto` stops if each is played: minutes a seed
 
 
 def duration(seconds: float) -> str:
@@ -68,7 +71,7 @@ def _meter(console: Console) -> Iterator[Callable[[float], None]]:
 def _introduce(cells: list[Cell], console: Console) -> None:
     """Show what the agent is given and warn of traps, for models that are not random built-ins."""
     family = cells[0].family
-    if family.name in RANDOM_FAMILIES:
+    if family.name in RANDOM_FAMILIES or cells[0].outline.task.sources:
         return
     from ucljax.envs import inspection  # SciPy's graphs are slow to import
 
@@ -88,15 +91,21 @@ def _introduce(cells: list[Cell], console: Console) -> None:
                 note(inspection.trap_notice([names.states[state] for state in traps]))
 
 
+def _within_reach(cell: Cell) -> float:
+    """The rounds at which `auto` gives up on a cell."""
+    if cell.particles:
+        return 10 ** round(math.log10(ROUNDS_PER_PARTICLE * cell.particles))
+    return _MOST_SINGLE_ROUNDS if not cell.leap or is_walked(cell.outline.task) else math.inf
+
+
 def _decades(job: Job) -> Iterator[None]:
     """Aim the job at its one last round, or at each decade until its counts have settled."""
     study = job.study
     if not study.until_settled:
         yield
         return
-    leaping = all(cell.leap for cell in job.cells)
     most = precision_of(study.dtype).max_rounds
-    limit = min(study.max_rounds or (most if leaping else _MOST_SINGLE_ROUNDS), most)
+    limit = int(min(study.max_rounds or min(map(_within_reach, job.cells)), most))
     for decade in itertools.count():
         job.aim(min(study.rounds * 10**decade, limit))
         yield

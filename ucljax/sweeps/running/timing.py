@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ucljax.simulation.epochs import is_walked, steps_per_sweep
 from ucljax.sweeps.running.chunks import Chunk
 
 _SHORTEST_TRIAL, _LONGEST_TRIAL, DEEP_TRIAL = 0.15, 1.5, 4.0  # seconds
+_SWEEPS_PER_PLAN = 3
 
 
 def effort(chunk: Chunk, reached: np.ndarray | int) -> float:
@@ -19,8 +21,13 @@ def effort(chunk: Chunk, reached: np.ndarray | int) -> float:
     if chunk.cell.leap == 0:
         return float(np.mean(reached)) / chunk.rounds
     # Epochs last about η·t/30 rounds, and never less than one.
-    knee = 100 / chunk.cell.leap
-    return float(np.mean(np.log1p(reached / knee))) / math.log1p(chunk.rounds / knee)
+    knee, task = 100 / chunk.cell.leap, chunk.cell.outline.task
+    per_step = 1 / (_SWEEPS_PER_PLAN * steps_per_sweep(task)) if is_walked(task) else 0
+
+    def plans(rounds: np.ndarray | int) -> float:
+        return float(np.mean(knee * np.log1p(rounds / knee) + per_step * rounds))
+
+    return plans(reached) / plans(chunk.rounds)
 
 
 class Trial:
