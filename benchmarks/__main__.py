@@ -28,6 +28,7 @@ from benchmarks import (
     reports,
     rounds,
     sweeps,
+    unlisted,
 )
 from benchmarks.common import CORES
 
@@ -51,9 +52,10 @@ SPEED = [
     models.curves,
     models.checking,
     models.known_support,
+    unlisted.bits,
+    unlisted.walked_grid,
     reports.report,
 ]
-ACCURACY = [accuracy.leap_bias, accuracy.planner_effects, accuracy.gaps, accuracy.quantiles]
 OTHERS = [
     release.release,
     release.slow_cases,
@@ -62,6 +64,14 @@ OTHERS = [
     gpu.kernels,
     h100.h100,
     h100.h100_others,
+]
+ACCURACY = [
+    accuracy.leap_bias,
+    accuracy.planner_effects,
+    accuracy.gaps,
+    accuracy.quantiles,
+    unlisted.particles,
+    unlisted.walk_bias,
 ]
 AGREEMENT_TESTS = "agree or enumeration or true_maximum"
 

@@ -1,6 +1,6 @@
 """A model whose state is a point in the plane. From the project's folder:
 
-ucljax run examples.continuous:model --seeds 8 --rounds 1e5 --radius-scale 0.1 --leap 0.1
+ucljax run examples.continuous:model --seeds 8 --rounds 1e5 --radius-scale 0.3 --leap 0.1
 
 There are three ponds, and the next state is a Gaussian draw around one of them. An action heads for
 a pond, and gets there more often from nearby. How much the current matters instead is unknown.

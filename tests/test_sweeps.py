@@ -196,7 +196,7 @@ def test_the_forecast_sees_past_the_fixed_cost_of_a_call(call_cost):
 
 @pytest.mark.parametrize("knee", [1e3, 1e5, 1e7])
 def test_the_forecast_follows_a_few_seeds_to_where_epochs_grow(knee):
-    now, cell = 0.0, SimpleNamespace(fixed_probes=False, leap=0.05)
+    now, cell = 0.0, SimpleNamespace(fixed_probes=False, leap=0.05, outline=small())
 
     def seconds(rounds):  # of a seed: 20 ns a round, and then a fixed time for each decade
         return 2e-8 * knee * np.log1p(rounds / knee)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import ucljax
 from examples import continuous, span_weighted
-from tests.helpers import KEY, keys, refusal, run_json
+from tests.helpers import KEY, batch, keys, refusal, run_json
 from tests.reference import optimal_value
 from tests.test_lockstep import assert_same_runs
 from ucljax.cli.main import main
@@ -135,8 +135,8 @@ def test_the_integration_error_bounds_that_of_the_gaps():
 )
 def test_every_linear_agent_learns(agent):
     leap = 0 if isinstance(agent, type(ucljax.psrl())) else 0.1
-    run = ucljax.simulate(KEY, bitstrings(KEY, 30, particles=128), agent, 10**5, leap=leap)
-    regret = dict(zip(run.rounds.tolist(), run.regret.tolist(), strict=True))
+    run = batch(lambda key: bitstrings(key, 4), agent, 8, rounds=10**5, leap=leap)
+    regret = dict(zip(run.rounds[0], run.regret.mean(axis=0), strict=True))
     assert run.ok.all()
     assert (regret[10**5] - regret[10**4]) / 90_000 < regret[100] / 100 / 3
 

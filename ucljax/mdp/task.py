@@ -83,7 +83,7 @@ class Task(NamedTuple):
     @property
     def value_size(self) -> int:
         """The length of a planner's V, which has an entry for each state or each source."""
-        return self.states if self.sources is None else self.sources.weights.shape[-2]
+        return self.raw.base.shape[-2] if self.successors is None else self.states
 
     def integrated(self, value: Float[Array, " S"]) -> Float[Array, " S_or_J"]:
         """V as planners keep it: as it is, or its mean m_j under each source."""
