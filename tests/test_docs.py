@@ -25,6 +25,7 @@ def blocks(page, language):
         "docs/sweeps.md",
         "docs/planners.md",
         "docs/models.md",
+        "docs/unlisted.md",
     ],
 )
 def test_python_examples(page, tmp_path, monkeypatch, capsys):

@@ -12,7 +12,7 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
-from tests.helpers import output_of, python, refusal, run_json
+from tests.helpers import output_of, python, refusal, run_json, small
 from ucljax.simulation.ladder import checkpoints
 from ucljax.sweeps.describing.fingerprints import fingerprint
 from ucljax.sweeps.describing.study import Study
