@@ -59,19 +59,22 @@ def _by_elimination(system: Float[Array, "S S"], rewards: Float[Array, " S"]) ->
     """Gauss-Jordan, where a LAPACK call would cost more. Diagonal dominance spares the pivoting."""
     states = len(system)
 
-    def eliminate(state: Any, rows: Array) -> Array:  # which drops the first column
-        row = take(rows, state)
-        row = (row[1:] * (1 / row[0]))[None]
+    def eliminated(state: Any, rows: Array, column: Array, row: Array) -> Array:
         is_pivot = jnp.arange(states, dtype=jnp.int32)[:, None] == state
-        return jnp.where(is_pivot, row, rows[:, 1:] - rows[:, :1] * row)
+        return jnp.where(is_pivot, row[None], rows - column * row[None])
 
-    def keeping_width(state: Array, rows: Array) -> Array:
-        return jnp.pad(eliminate(state, rows), [(0, 0), (0, 1)])
+    def narrowing(rows: Array, state: int) -> Array:  # which drops the first column
+        row = take(rows, state)
+        return eliminated(state, rows[:, 1:], rows[:, :1], row[1:] * (1 / row[0]))
+
+    def in_place(state: Array, rows: Array) -> Array:
+        row, column = take(rows, state), stored(take(rows, state, axis=1))
+        return eliminated(state, rows, column[:, None], stored(row * (1 / take(row, state))))
 
     rows = jnp.concatenate([system, rewards[:, None]], axis=1)
     if in_lockstep():
-        return functools.reduce(lambda rows, s: eliminate(s, rows), range(states), rows)[:, 0]
-    return lax.fori_loop(jnp.int32(0), jnp.int32(states), keeping_width, rows)[:, 0]
+        return functools.reduce(narrowing, range(states), rows)[:, 0]
+    return lax.fori_loop(jnp.int32(0), jnp.int32(states), in_place, rows)[:, -1]
 
 
 def discounted_sum(
