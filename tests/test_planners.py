@@ -104,6 +104,13 @@ def test_a_valid_kernel_attains_the_bound_from_any_warm_start(name):
         assert_allclose(ours, value @ own, atol=1e-7)
 
 
+def test_actions_that_tie_get_equal_bounds():
+    mdp = hard(KEY, d=3)  # a large set holds the best kernel for each action
+    ellipsoid = confidence_set(mdp, np.random.default_rng(0), 30.0, condition=3, shift=0.2)
+    ours = bounds(PLANNERS["exact"], mdp.task, np.arange(2.0), ellipsoid)[0]
+    assert np.ptp(ours.reshape(4, 2)[:, 0]) < 1e-13
+
+
 def test_pivots_that_stop_early_stay_optimistic_and_go_on_from_there():
     mdp, value, planner = small(), np.arange(4.0), ucljax.row_planner(steps=1)
     ellipsoid = confidence_set(mdp, np.random.default_rng(0), 30.0)

@@ -221,8 +221,11 @@ def _search(table: _Table, pivots: int, objective: Vectors, wanted: Array, start
         functools.partial(_pivot, table, objective),
         first,
     )
-    pushed = stored(_combined(face.rows, multipliers))
-    bound = smaller(dual_value(multipliers, face.margins, objective, pushed)[0], length(objective))
+    # Inside the ball, μ without the floor on the pull is better, and leaves equal bounds equal.
+    bound = length(objective)
+    for weights in (multipliers, stored(larger(-_dots(face.inverse, objective), 0))):
+        pushed = stored(_combined(face.rows, weights))
+        bound = smaller(dual_value(weights, face.margins, objective, pushed)[0], bound)
     return Answer(bound, point, empty, jnp.where(wanted[None], face.names, start))
 
 
