@@ -2,6 +2,7 @@
 
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -101,3 +102,11 @@ def test_a_large_sparse_model_leaps(agent):
     assert_allclose(tiny.regret, plain.regret, rtol=1e-3)
     assert leaping.ok.all()
     assert leaping.rounds[-1] == 300
+
+
+def test_an_epoch_never_stops_in_its_first_state():
+    # State 0 teaches much and is left for good, so it would pass for a rare state.
+    chain, gains = jnp.array([[0.0, 1], [0, 1]]), jnp.array([0.05, 1e-9])
+    course = leaps.course_of(chain, chain.cumsum(1), gains, jnp.int32(0), 0.1, jnp.array(10**12))
+    assert not course.stops.any()
+    assert course.length == 2**25

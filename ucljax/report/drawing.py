@@ -92,6 +92,9 @@ def _scale(ax: Axes, name: str, values: np.ndarray, places: Sequence[float]) -> 
         return math.inf
     ax.autoscale_view()
     _log_ticks(axis, places)
+    if axis.get_scale() == "symlog" and not len(places):  # a tick there would crowd that of 0
+        ticks = [tick for tick in axis.get_majorticklocs() if not 0 < abs(tick) < 0.99 * least]
+        axis.set_major_locator(ticker.FixedLocator(ticks))
     return least
 
 

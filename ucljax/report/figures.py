@@ -82,6 +82,9 @@ def _draw_lines(canvas: Canvas, results: Results, lines: Sequence[Line], quantit
             y = law["factor"] * points ** law["exponent"]
             canvas.mark(index, x, y, "fitted power law", ls="--", lw=0.8)
             canvas.labels[index] += f", exponent {exponent_text(law)}"
+    cells = (cell for line in lines for cell in line.cells if not cell.broken_seeds)
+    if quantity == "n_epsilon" and not all(cell.resolved[cell.column] for cell in cells):
+        canvas.notes.append("Some points had too few probes: read their band, not their marker.")
     shared = [remark for remark in limits[0] if all(remark in own for own in limits)]
     canvas.notes += [f"{remark[0].upper()}{remark[1:]}." for remark in shared]
     for label, own in zip(names, limits, strict=True):

@@ -67,6 +67,7 @@ def course_of(
     length = epoch_length(chain, gains, state, leap, limit)
     plain, index = Course(chain, sums, length, jnp.zeros(len(chain), bool)), jnp.arange(len(chain))
     rare = gains * length.astype(gains.dtype) > _FAR_LONGER**2 * leap
+    rare &= index != state.astype(index.dtype)  # or the epoch would end before it began
 
     def stopping(plain: Course) -> Course:
         halted = jnp.where(rare[:, None], jnp.eye(len(chain), dtype=chain.dtype), chain)
