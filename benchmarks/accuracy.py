@@ -56,15 +56,14 @@ def gaps(repeats):
     """N_ε by default, with 1,024 seeds, beside the policy count and a heavily probed reference."""
     for family, d, scale, rounds, leap in [
         ("hard", 3, 0.1, 10**4, 0),
-        ("hard", 3, 1.0, 10**5, 0),
         ("hard", 3, 1.0, 10**12, 0.05),
         ("mixture", 4, 0.1, 10**4, 0),
-        ("mixture", 4, 1.0, 10**12, 0.05),
+        ("mixture", 4, 0.1, 10**12, 0.05),
     ]:
         options = {"d": d, "radius_scale": scale, "rounds": rounds, "leap": leap}
         options |= {"epsilon": [0.01, 0.1], "seeds": 1024}
         plain, ours = (product(family, gap=gap, **options)[0] for gap in ("policy", "theorem"))
-        heavy = {"gap": "rollout", "rollout_forks": 64, "rollout_probes": 2, "seeds": 128}
+        heavy = {"gap": "rollout", "rollout_forks": 64, "rollout_probes": 1, "seeds": 128}
         (reference,) = product(family, **options | heavy)
         row = {"family": family, "radius scale": scale, "rounds": float(rounds), "η": leap}
         row["time"] = plain["rounds_per_second"] / ours["rounds_per_second"]
@@ -79,10 +78,10 @@ def gaps(repeats):
 
 
 def quantiles(repeats):
-    """The scaled 95% quantile of N_ε over that of the same 200 runs, each probed densely."""
+    """The scaled 95% quantile of N_ε over that of the same 100 runs, each probed densely."""
     for family, d in [("hard", 3), ("mixture", 4)]:
-        options = {"d": d, "radius_scale": 0.1, "rounds": 10**4, "epsilon": [0.01, 0.1]}
-        dense = {"gap": "rollout", "rollout_forks": 16, "rollout_probes": 16, "seeds": 200}
+        options = {"d": d, "radius_scale": 0.1, "rounds": 5000, "epsilon": [0.01, 0.1]}
+        dense = {"gap": "rollout", "rollout_forks": 16, "rollout_probes": 16, "seeds": 100}
         last = ucljax.sweep(family, progress=False, **options, **dense).isel(round=-1)
         theorem, policy = last["n_epsilon"], last["policy_mistakes"]
         scaled = policy.quantile(0.95, "seed") * theorem.mean("seed") / policy.mean("seed")

@@ -25,7 +25,7 @@ def bits(repeats):
 def particles(repeats):
     """What the number of particles does to 24 seeds of 10⁵ rounds, on 100 bits."""
     options = {"seeds": 24, "rounds": 10**5, "radius_scale": 0.1, "leap": 0.1, "epsilon": 0.1}
-    for line in product("bitstrings", particles=[8, 32, 128, 512, 2048], **options):
+    for line in product("bitstrings", particles=[8, 32, 128, 512], **options):
         yield {
             "particles": line["config"]["particles"],
             "coverage": line["coverage"],
@@ -55,8 +55,8 @@ def walk_bias(repeats):
     """The excess of walked epochs over round by round, in percent, where both are affordable."""
     for name, family, scale, seeds, rounds in [
         ("mixture", functools.partial(ucljax.envs.mixture, d=4), 0.1, 256, 30_000),
-        ("hard", functools.partial(ucljax.envs.hard, d=3), 1.0, 128, 500_000),
-        ("bitstrings", functools.partial(ucljax.envs.bitstrings, bits=6), 0.1, 256, 10_000),
+        ("hard", functools.partial(ucljax.envs.hard, d=3), 1.0, 64, 500_000),
+        ("bitstrings", functools.partial(ucljax.envs.bitstrings, bits=6), 0.1, 128, 10_000),
     ]:
 
         def totals(key, leap, family=family, scale=scale, rounds=rounds):

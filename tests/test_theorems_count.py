@@ -13,6 +13,7 @@ import ucljax
 from tests.helpers import KEY, keys, run_json
 from ucljax.cli.main import main
 from ucljax.envs import hard
+from ucljax.sweeps.running import layout
 from ucljax.sweeps.summary import reduced
 
 EPSILONS = [0.01, 0.1]
@@ -98,6 +99,14 @@ def test_runs_stored_without_probes_stay_as_they_are(tmp_path, capsys):
     assert data["n_epsilon"][:32].isnull().all()
     assert_allclose(more["mean_n_epsilon"], data["n_epsilon"][32:].mean("seed").clip(0, 100))
     assert ucljax.report.statistics(ucljax.load(tmp_path))["names"]["mistakes"] == "policy count"
+
+
+def test_a_short_run_that_is_slow_to_copy_says_that_it_has_no_probes(monkeypatch, capsys):
+    monkeypatch.setattr(layout, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(layout, "_SLOW_TO_COPY", 0)
+    (line,) = run_json(capsys, *ARGUMENTS, "--rounds=100")
+    assert line["mean_n_epsilon"] is None
+    assert "too short, for their size" in line["warnings"][0]
 
 
 def test_a_quantile_is_never_mostly_noise(capsys):

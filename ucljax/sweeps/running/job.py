@@ -41,6 +41,7 @@ class Job:
             begun = stored.cells[0].options if stored and stored.cells else {}
             self.cells = cells_of(study, begun.get("particles"))
             memory = math.inf if dry and study.ray else self.hardware.memory
+            self.cells = [layout.within_budget(cell, study) for cell in self.cells]
             self._sizes = layout.footprints(self.cells, memory)
         self.timings: dict[str, Timing] = collections.defaultdict(Timing)
         self._seconds_per_seed: dict[Hashable, float] = {}

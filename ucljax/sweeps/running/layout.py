@@ -16,6 +16,8 @@ from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running.chunks import Chunk, start_arguments, start_batch
 from ucljax.sweeps.running.devices import Hardware
 
+_SLOW_TO_COPY, _ROUNDS_TO_COPY = 2**24, 10**4  # bytes of a run, and the rounds that pay for them
+_SMALL_MODEL = 2**20  # bytes: unless it is a table, its run is small too
 _COPIES = 4  # of a carry: the model as drawn, a call's input and output, and its scratch space
 _PART_BYTES = 2**26
 _PART_SEEDS = 256
@@ -71,6 +73,15 @@ def footprints(cells: list[Cell], memory: float) -> list[Footprint]:
                 raise _too_large(cell, size.memory, memory, _ways_to_fit(cell, size.memory, memory))
         found.append(known[program])
     return found
+
+
+def within_budget(cell: Cell, study: Study) -> Cell:
+    """The cell, without probes if copying its runs for them would take longer than playing them."""
+    if study.gap != "theorem" or study.until_settled or study.rounds >= _ROUNDS_TO_COPY:
+        return cell
+    plain = dataclasses.replace(cell, rollout=None)
+    large = _bytes(cell.outline) > _SMALL_MODEL or cell.outline.task.blocks.size > 1
+    return plain if large and _footprint(plain).carry > _SLOW_TO_COPY else cell
 
 
 def check_model_fits(cell: Cell, memory: float) -> None:

@@ -78,6 +78,8 @@ def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[
     unprobed = len(found.seeds) - found.probed_seeds - found.broken_seeds
     outrun = cell.particles and job.study.rounds > 2 * ROUNDS_PER_PARTICLE * cell.particles
     notices = {
+        "These runs are too short, for their size, to pay for probes, so they have no N_ε; use "
+        "10,000 rounds or more, or --gap rollout": job.study.gap == "theorem" and not cell.rollout,
         f"{unprobed:,} seeds were stored without probes, so they have no N_ε; use another --out "
         "for it": cell.rollout and unprobed,
         f"{cell.particles} particles are few for this many rounds, which can cost coverage; "
