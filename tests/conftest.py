@@ -9,9 +9,16 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
 
-# Further cases of tests that have a quicker one. Each compiles for 10 to 40 s.
+# Further cases of what has a quicker test. Each compiles for 10 to 40 s.
 # So do the cases in test_lockstep.py, of which those of UPAC-UCLK stay.
 LONG = (
+    "test_a_carry_that_does_not_fit_is_replayed_whole[version-0.05]",
+    "test_all_devices_are_used_and_agree",
+    "test_every_agent_agrees[upac-uclk-0.1]",
+    "test_gaps_are_those_of_the_listed_model",
+    "test_leaps_close_to_round_by_round[uclk-plus]",
+    "test_the_integration_error_bounds_that_of_the_gaps",
+    "test_the_tutorial",
     "test_a_run_stopped_midway_goes_on_exactly[15]",
     "test_agrees_with_numpy_past_the_unrolled_sizes[140]",
     "test_agrees_with_the_compiled_loop[6-5-3-0.8-0.2]",

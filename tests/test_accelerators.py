@@ -70,7 +70,9 @@ def test_the_form_follows_the_platform_and_not_the_default_backend(monkeypatch):
         assert ("xla_cpu_small_call" in text) == (platform == "cpu")
 
 
-sweep = functools.partial(ucljax.sweep, "hard", d=2, agent="uclk", seeds=16, progress=False)
+sweep = functools.partial(
+    ucljax.sweep, "hard", d=2, agent="uclk", seeds=16, gap="policy", progress=False
+)
 
 
 def fake_gpu(monkeypatch, memory=6 * 10**10):

@@ -88,7 +88,7 @@ def test_a_truncated_cache_is_mended_and_any_encoding_gets_the_table(tmp_path, m
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
     command = ("-m", "ucljax", *HARD, "--agent", "mbie-eb")
     assert "N_e" in output_of(python(*command, encoding="cp1252"))
-    (program,) = tmp_path.glob("jit_climb*")
+    (program,) = tmp_path.glob("jit__climb*")
     size = program.stat().st_size
     program.write_bytes(program.read_bytes()[:100])
     assert "cache" not in python(*command, encoding="cp1252").communicate()[1]

@@ -55,7 +55,7 @@ class History(RuleBasedStateMachine):
     def sweep(self, command, **more):
         options = {"d": 2, "agent": "uclk", "radius_scale": 0.1, "epsilon": 0.1, "out": self.out}
         with mock.patch.object(layout, "part_width", lambda *_: 2):
-            return ucljax.sweep("hard", progress=False, **options, **command, **more)
+            return ucljax.sweep("hard", gap="policy", progress=False, **options, **command, **more)
 
     def complete(self, command):
         for gamma in command["gamma"]:

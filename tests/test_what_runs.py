@@ -18,7 +18,7 @@ from ucljax.sweeps.describing.cells import cells_of
 from ucljax.sweeps.describing.fingerprints import fingerprint
 from ucljax.sweeps.describing.study import Study
 
-sweep = functools.partial(ucljax.sweep, seeds=8, rounds=100, progress=False)
+sweep = functools.partial(ucljax.sweep, seeds=8, rounds=100, gap="policy", progress=False)
 
 
 def model(key, cap=1.0, g=0.9):
