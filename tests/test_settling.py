@@ -41,7 +41,7 @@ def test_no_settled_count_grows(family, agent):
     options = {"seeds": 2, "gap": "policy", "progress": False} | sizes | length
     growth = settled_growth(ucljax.sweep(family, agent=agent, **options))
     assert (growth <= 1.05).all()
-    assert len(growth) or agent == "psrl"
+    assert len(growth) or agent in ("psrl", "uclk", "uclk-plus")
 
 
 @pytest.mark.filterwarnings("ignore:.*trap")

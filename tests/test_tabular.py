@@ -49,7 +49,7 @@ def test_known_support_equals_one_feature_for_each_possible_transition(centred):
     )
     agent = ucljax.upac_uclk(0.05, centred=centred)
     one, other = (ucljax.simulate(KEY, mdp, agent, 2000, gap="policy") for mdp in (blocks, dense))
-    assert one.regret[-1] > 0
+    assert one.active_levels[-1] > 2
     for name in ("mistakes", "level_samples", "covered", "sweeps"):
         assert_array_equal(getattr(one, name), getattr(other, name))
 

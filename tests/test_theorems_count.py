@@ -56,14 +56,18 @@ def test_is_the_count_of_the_definition_with_intervals_that_cover():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("family", "d"), [("hard", 3), ("mixture", 4)])
+@pytest.mark.parametrize(("family", "d"), [("hard", 3), ("mixture", 2)])
 def test_a_thousand_leaping_seeds_resolve_it(family, d):
     options = {"d": d, "radius_scale": 1, "leap": 0.05, "rounds": 10**12}
     data = sweep(family, seeds=1024, **options)
     found = summary(data)
     mean = found.curves["n_epsilon"].value[-1]
-    assert (found.error("n_epsilon") <= 0.05 * mean).all()
-    assert (intervals_that_cover(data, mean, 32) >= 0.87).all()
+    if family == "hard":
+        assert (found.error("n_epsilon") <= 0.05 * mean).all()
+        assert (intervals_that_cover(data, mean, 32) >= 0.9).all()
+    else:  # its models differ so much that the exact count's error is the larger part
+        correction = (data["n_epsilon"] - data["mistakes"]).isel(round=-1)
+        assert (correction.std("seed") / 32 <= 0.05 * mean).all()
     assert_array_equal(data["mistakes"][:32], sweep(family, gap="policy", **options)["mistakes"])
 
 

@@ -122,6 +122,9 @@ class Optimist(Agent[State]):
             return unlisted.as_listed(of, self, state, task, visit)
         return of(state, task, visit)
 
+    def relapses(self) -> bool:
+        return self.replanning().relapses
+
     def deferrable(self, task: Task) -> Schedule | None:
         stacked = self.estimator.levels > 1 and task.sources is None
         return self.schedule(task) if stacked else None

@@ -57,6 +57,10 @@ class Ridge(Estimator):
 class EveryRound(NamedTuple):
     """Plan after every observation."""
 
+    @property
+    def relapses(self) -> bool:
+        return False
+
     def due(self, levels: Levels) -> bool:
         return True
 
@@ -68,6 +72,11 @@ class OnDoubling(NamedTuple):
     """Plan whenever det Σ has doubled since the last plan."""
 
     threshold: Float[ArrayLike, ""] = -math.inf  # on log det
+
+    @property
+    def relapses(self) -> bool:
+        """Once the radius has grown enough, a bad action is played until its samples double."""
+        return True
 
     def due(self, levels: Levels) -> Bool[Array, ""]:
         return levels.log_det[0] >= self.threshold

@@ -129,6 +129,10 @@ class Agent(abc.ABC, Generic[State]):
         """θ̂ in the user's coordinates: [d], or the table [S,A,S] for a tabular task."""
         return None
 
+    def relapses(self) -> bool:
+        """Whether a bad policy can return after any quiet spell, so that no count ever settles."""
+        return False
+
     def fork(self, state: State, stream: Stream) -> State:
         """A copy for a rollout. An agent that draws random numbers takes them from `stream`."""
         return state

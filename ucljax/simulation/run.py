@@ -144,7 +144,7 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
         empty_sets=usage.empty_sets,
         distance_from_span=distance_from_span(setup.mdp),
         value_error=None if values is None else in_units(excess),
-        reachable_gap=in_units(worst_gap),
+        reachable_gap=in_units(task.horizon if agent.relapses() else worst_gap),
         integration_error=None if error is None else in_units(error),
     )
     return Carry(setup, progress), _probed(run, setup, probes.totals, sound) if probes else run

@@ -30,11 +30,14 @@ def flat(totals: np.ndarray, rounds: np.ndarray) -> np.ndarray:
 
 
 def still_to_learn(
-    optimism: np.ndarray, reachable_gap: np.ndarray, flat_regret: np.ndarray
+    value_error: np.ndarray, reachable_gap: np.ndarray, flat_regret: np.ndarray, finest: float
 ) -> np.ndarray:
     """By seed and round, the gap below which counts may yet grow.
 
+    It is any gap until the error of the agent's values has fallen tenfold, or below the `finest` ε.
     Where the agent shows no values, or the store has none, it is any gap while regret grows.
     """
+    exploring = value_error > np.maximum(value_error[:, :1] / 10, finest)
     unknown = np.where(flat_regret, 0, math.inf)
-    return np.fmax(np.where(np.isnan(optimism), unknown, optimism), reachable_gap)
+    left = np.where(np.isnan(value_error), unknown, np.where(exploring, math.inf, value_error))
+    return np.fmax(left, reachable_gap)

@@ -25,6 +25,7 @@ _DEFAULT_DELTA = 0.05  # for an agent that has none
 _UNDECIDED_SHARE = 0.1
 _RESOLVED_SHARE = 0.15  # of a mean, that the probes' standard error may be
 _NOISE_SHARE = 0.25  # of the variance between seeds, that a quantile may owe to the probes
+_SKEW = 4
 _SEEDS_AT_ONCE = 4096
 
 
@@ -82,7 +83,13 @@ class Cell:
     @property
     def _one_probe(self) -> np.ndarray:
         seeds, steps, _ = self.sums.get(_STEP, 0 * self.sums["n_epsilon"])
-        return steps / np.maximum(seeds, 1) ** 2
+        estimate, exact = (
+            sums[1] / np.maximum(sums[0], 1)
+            for sums in (self.sums["n_epsilon"], self.sums[self.policy_count])
+        )
+        # A large correction comes from rare probes with large weights, so its law is skewed.
+        skew = 1 + _SKEW * np.maximum(estimate - exact, 0) / np.maximum(exact, 1)
+        return skew * steps / np.maximum(seeds, 1) ** 2
 
     def error(self, name: str) -> np.ndarray:
         """The standard error of a total's mean at the last round."""
@@ -241,9 +248,10 @@ def _sums(variable: Any, rows: np.ndarray) -> np.ndarray:
 
 def _unlearnt(data: Mapping[str, Any], rows: np.ndarray, columns: Any, flat: Any) -> np.ndarray:
     absent, worst = np.broadcast_to(math.nan, data["plans"].shape), np.zeros((2, len(columns)))
+    finest = float(np.min(data["epsilon"]))
     measured = (data.get(name, absent) for name in ("value_error", "reachable_gap"))
     for optimism, gap, least in _blocks(rows, *measured, data["smallest_gap"]):
-        left = settling.still_to_learn(optimism[:, columns], gap[:, columns], flat)
+        left = settling.still_to_learn(optimism[:, columns], gap[:, columns], flat, finest)
         # A smallest gap that is unknown, or lost in rounding, leaves suboptimal rounds open.
         relative = left / np.where((least > 0) & (least < math.inf), least, math.nan)[:, None]
         worst = np.maximum(worst, np.max([left, relative], axis=1, initial=0))

@@ -21,10 +21,10 @@ _SETTINGS = {"instance", "tol", "seeds", "first_seed", "rounds", "gap", "dtype"}
 
 
 def _finished(job: Job, cell: Cell, entry: StoredCell) -> dict[str, Any]:
-    """The variables of the study's finished seeds, at its last round and a decade before."""
+    """The variables of the study's finished seeds, in round one, its last, and a decade before."""
     last, wanted = job.study.rounds, job.study.seed_range
     table: dict[str, Any] = {}
-    rounds = [*[c for c in checkpoints(last) if 10 * c <= last][-1:], last]
+    rounds = sorted({1, *[c for c in checkpoints(last) if 10 * c <= last][-1:], last})
     for seeds, _ in entry.parts(wanted):
         measured = job.store.read_part(entry.name, seeds).measured
         if last in measured:
