@@ -39,7 +39,7 @@ def _add_study_options(parser: argparse.ArgumentParser) -> None:
     flags = {
         "json": "one line of JSON per cell",
         "dry-run": "show the size and time, then stop",
-        "report": "write a report into --out after the run",
+        "report": "write a report into --out (results-SOURCE) after the run",
     }
     for name, description in flags.items():
         groups["output"].add_argument(f"--{name}", action="store_true", help=description)

@@ -1,8 +1,10 @@
 """`ucljax run`."""
 
 import json as jsonlib
+import re
 import shlex
 import sys
+from pathlib import Path
 from typing import Any
 
 from ucljax.cli.context import allow_local_modules, cache_programs, leave_accelerators_alone
@@ -38,7 +40,8 @@ def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any
     report = _flag(given, "report") or report
     study = overridden(given, options)
     if report and not study.out:
-        raise ValueError("report needs --out, the store that the report is written into")
+        name = re.sub(r"\W+", "-", Path(source).stem)
+        study = study.model_copy(update={"out": Path(f"results-{name}")})
     allow_local_modules(source)
     cache_programs()
     if study.ray and not dry_run:
