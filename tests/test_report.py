@@ -290,7 +290,6 @@ def test_bad_input(store, capsys, undrawn):
         part.unlink()
     assert "nothing to report" in refusal(capsys, "report", store)
     assert not (store / "report").exists()
-    assert "needs --out" in refusal(capsys, "run", "hard", "--report")
 
 
 def test_run_can_end_with_a_report(store, capsys, undrawn):
@@ -319,3 +318,9 @@ def test_gaps_that_differ_by_rounding_get_a_usable_axis():
     data["smallest_gap"][:] = np.array([[0.41], [np.nextafter(0.41, 1)]])
     low, high = drawn(report.envelope, data).get_xlim()
     assert low < 0.3 < 0.6 < high
+
+
+def test_a_report_without_a_store_names_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", "hard", "--d=3", "--seeds=8", "--rounds=100", "--report"]) == 0
+    assert (tmp_path / "results-hard" / "report" / "report.html").exists()

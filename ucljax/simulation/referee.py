@@ -67,7 +67,7 @@ class Panel(NamedTuple):
 
 def fine_particles(each: int) -> int:
     """How many of each source's particles m* is solved on, if the agent has `each`."""
-    return max(8 * each, 8192)
+    return max(4 * each, 8192)
 
 
 def _mixing(view: Task, theta: Array) -> Float[Array, "J A S"]:
