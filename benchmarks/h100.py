@@ -81,7 +81,9 @@ class Account:
 
 
 def cell_of(family, **options):
-    return cells_of(Study.parse({"family": family, "radius_scale": 0.1, **options}))[0]
+    return cells_of(
+        Study.parse({"gap": "policy", "family": family, "radius_scale": 0.1, **options})
+    )[0]
 
 
 def swept(family, seeds, rounds, **options):
