@@ -26,13 +26,13 @@ def test_json_equals_the_library_on_the_documented_keys(capsys):
         "--first-seed",
         5,
         "--rounds",
-        "1e3",
+        "1e4",
     )
 
     def run(seed, gamma):
         model_key, key = jax.random.split(jax.random.key(seed))
         mdp = ucljax.envs.hard(model_key, 3, gamma=gamma)
-        return ucljax.simulate(key, mdp, ucljax.upac_uclk(0.1), 1000, [0.1, 3, 0.3])
+        return ucljax.simulate(key, mdp, ucljax.upac_uclk(0.1), 10_000, [0.1, 3, 0.3])
 
     for line, gamma in zip(lines, (0.9, 0.8), strict=True):
         runs = jax.vmap(run, (0, None))(np.arange(5, 13), gamma)
