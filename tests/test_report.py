@@ -324,3 +324,9 @@ def test_a_report_without_a_store_names_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["run", "hard", "--d=3", "--seeds=8", "--rounds=100", "--report"]) == 0
     assert (tmp_path / "results-hard" / "report" / "report.html").exists()
+
+
+def test_a_users_own_variables_are_left_alone():
+    data = dataset(grid(d=[2, 3, 4]))
+    extended = data.assign(mine=("repeat", [1.0, 2.0]))
+    assert json.dumps(report.statistics(extended)) == json.dumps(report.statistics(data))

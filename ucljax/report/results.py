@@ -12,6 +12,7 @@ import xarray as xr
 
 from ucljax.sweeps.describing.study import Axes
 from ucljax.sweeps.intervals import LEAST_BOOTSTRAP_SEEDS
+from ucljax.sweeps.measurements import MEASUREMENTS
 from ucljax.sweeps.storing.grid import AXES, slots
 from ucljax.sweeps.summary import TOTALS, Cell, Options, reduced
 
@@ -19,7 +20,7 @@ COUNTS = ("n_epsilon", "mistakes")
 NEAR_ZERO = 10  # rounds a seed: a smaller count is set by its first few rounds, and by no law
 
 _REQUIRED = (*TOTALS, "plans", "smallest_gap", "level_samples")
-_UNREAD = ("ok", "active_levels", "sweeps", "regret_error")
+_READ = MEASUREMENTS.keys() - {"ok", "active_levels", "sweeps", "regret_error"}
 _BYTES_AT_ONCE = 2**27
 
 Item = TypeVar("Item", bound=Any)
@@ -171,7 +172,7 @@ def results_of(data: xr.Dataset | Results, epsilon: float | None = None) -> Resu
         if name not in data.dims:
             raise ValueError(f"the dataset has no dimension {name!r}; select from it with a list")
     manifest = json.loads(data.attrs.get("study", "{}"))
-    found = list(_cells(data[[name for name in data.data_vars if name not in _UNREAD]]))
+    found = list(_cells(data[[name for name in data.data_vars if name in _READ]]))
     cells, unstarted = [cell for _, cell in found if cell], [own for own, cell in found if not cell]
     if not cells:
         raise ValueError("no run has reached a checkpoint yet, so there is nothing to report")
