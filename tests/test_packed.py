@@ -126,6 +126,6 @@ def test_a_large_carry_moves_in_place_to_the_same_results(capsys, monkeypatch, t
         return line["mean_regret"], line["mean_mistakes"]
 
     expected = results("--rounds", 70)
-    monkeypatch.setattr(chunks, "_LARGE_CARRY", 0)
+    monkeypatch.setattr(chunks, "LARGE_CARRY", 0)
     results("--rounds", 25, "--out", tmp_path / "store")
     assert results("--rounds", 70, "--out", tmp_path / "store") == expected

@@ -107,7 +107,7 @@ def test_runs_stored_without_probes_stay_as_they_are(tmp_path, capsys):
 
 def test_a_short_run_that_is_slow_to_copy_says_that_it_has_no_probes(monkeypatch, capsys):
     monkeypatch.setattr(layout, "_SMALL_MODEL", 0)
-    monkeypatch.setattr(layout, "_SLOW_TO_COPY", 0)
+    monkeypatch.setattr(layout, "LARGE_CARRY", 0)
     (line,) = run_json(capsys, *ARGUMENTS, "--rounds=100")
     assert line["mean_n_epsilon"] is None
     assert "too short, for their size" in line["warnings"][0]

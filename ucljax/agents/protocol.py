@@ -172,6 +172,11 @@ class Agent(abc.ABC, Generic[State]):
         return _update(state, self, task, Transitions.single(s, action, s_next))
 
 
+def has_gain(agent: Agent[Any]) -> bool:
+    """Whether an agent defines `gain`, and so can leap."""
+    return type(agent).gain is not Agent.gain
+
+
 def finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
     """The state once any plan that is due has been made, its status, and the sweeps it took."""
     return converge(lambda state: agent.plan_step(state, task), state, agent.needs_plan(state))

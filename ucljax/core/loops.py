@@ -28,12 +28,13 @@ def when(condition: Bool[Array, ""] | bool, change: Step[State], state: State) -
     if isinstance(condition, bool):
         return change(state) if condition else state
     if in_lockstep():
-        return jax.tree.map(partial(_select, condition), change(state), state)
+        return either(condition, change(state), state)
     return seldom(condition, change, state)
 
 
-def _select(condition: Array, new: Array, old: Array) -> Array:
-    return old if new is old else jnp.where(condition, new, old)
+def either(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:
+    """The pytree `chosen` if `condition`, else `other`. Leaves that they share are left alone."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, other)
 
 
 def seldom(condition: Array, change: Step[State], state: State, crowd: int = _SELDOM) -> State:

@@ -24,7 +24,6 @@ MAX_FILE_BYTES = 2**32  # unpacked
 MAX_TEXT_BYTES = 2**29  # reading takes about eight times as much memory
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
-SUFFIXES = (".npz", ".mat", *TEXT_SUFFIXES)
 FORMATS = (
     "a model file is .npz (NumPy), .mat (MATLAB), or .csv, .tsv or .txt (rows of state, action, "
     "next state, probability and reward)"

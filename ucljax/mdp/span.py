@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ucljax.core.arrays import contract
-from ucljax.mdp.model import MDP
+from ucljax.mdp.model import MDP, rows_of
 from ucljax.mdp.task import Task
 
 
@@ -23,5 +23,4 @@ def distance_from_span(mdp: MDP) -> Float[Array, ""] | None:
     """max over pairs of the total variation between P and ⟨φ, θ⟩; None if P is that by design."""
     if mdp.truth is None:
         return None
-    fitted = contract(jnp.swapaxes(mdp.task.raw.features, 0, 1), mdp.theta[:, None])
-    return jnp.abs(mdp.truth - fitted).sum(axis=0).max() / 2
+    return jnp.abs(mdp.truth - rows_of(mdp.task, mdp.theta)).sum(axis=0).max() / 2

@@ -1,6 +1,5 @@
 """Multi-level extended value iteration (ML-EVI), one sweep at a time."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from ucljax.core.arrays import larger, smaller, stored
 from ucljax.core.checks import check_shapes
 from ucljax.core.forms import seed_kernel
 from ucljax.core.gradients import differentiated_as, fixed_point
+from ucljax.core.loops import either
 from ucljax.core.precision import counter
 from ucljax.core.sharding import local
 from ucljax.mdp.features import Features, Memo, Regressors
@@ -167,7 +167,7 @@ def _replay(task: Task, levels: Levels, first: Plan, sweeps: Array) -> Plan:
         reached = task.at_successors(plan.value)
         regressors = plan.memo.features.at_all_pairs(task, reached)
         moved = _backup(task, levels, plan, reached, regressors)[0]
-        return jax.tree.map(partial(jnp.where, plan.sweeps < sweeps), moved, plan), None
+        return either(plan.sweeps < sweeps, moved, plan), None
 
     return lax.scan(step, reopen(first._replace(bound=AtOnce())), length=_REPLAYED)[0]
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ucljax.agents.protocol import Agent
+from ucljax.agents.protocol import Agent, has_gain
 from ucljax.core.forms import seed_kernel
 from ucljax.core.precision import USE_FLOAT64, checked, counter, is_traced, precision_of, real
 from ucljax.core.streams import stream_of, substream, uniform
@@ -49,7 +49,7 @@ def checked_leap(leap: ArrayLike, dtype: DTypeLike, agent: Agent[Any]) -> ArrayL
     leap = checked("leap", leap, lambda eta: (eta >= 0) & (eta <= 1), "in [0, 1]")
     if not is_traced(leap) and np.all(np.asarray(leap) == 0):
         return None
-    if type(agent).gain is Agent.gain:
+    if not has_gain(agent):
         raise ValueError(f"{type(agent).__name__} has no gain, so it cannot leap: use leap=0")
     if np.dtype(dtype) != np.float64:
         raise ValueError(f"{np.dtype(dtype)} cannot hold the counts of a leap; {USE_FLOAT64}")

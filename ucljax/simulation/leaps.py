@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ucljax.core.arrays import Count, Scalar, contract, smaller, take
-from ucljax.core.loops import seldom, when
+from ucljax.core.loops import either, seldom, when
 from ucljax.core.streams import Stream, substream
 from ucljax.simulation.bisection import bisect
 from ucljax.simulation.chains import Path, square, walk
@@ -76,7 +75,7 @@ def course_of(
         longer = epoch_length(halted, jnp.where(rare, 0, gains + arriving), state, leap, limit)
         steps = jnp.where(rare[:, None], (index[None] >= index[:, None]).astype(sums.dtype), sums)
         better, course = longer >= _FAR_LONGER * length, Course(halted, steps, longer, rare)
-        return jax.tree.map(lambda new, old: jnp.where(better, new, old), course, plain)
+        return either(better, course, plain)
 
     return seldom(rare.any() & (length >= 16) & (_FAR_LONGER * length <= limit), stopping, plain)
 

@@ -13,13 +13,12 @@ A leg plays the run itself, or a side branch that starts again where the run's s
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ucljax.core.arrays import Count, Scalar, count_up
-from ucljax.core.loops import when
+from ucljax.core.loops import either, when
 from ucljax.core.precision import counter
 from ucljax.core.streams import Stream, substream, uniform
 from ucljax.simulation import rollouts, strata
@@ -75,10 +74,6 @@ class State(NamedTuple):
     probes: Probes
     search: Search
     ticks: Count
-
-
-def _either(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, other)
 
 
 def _instead(new: Progress, old: Progress) -> Progress:
@@ -138,7 +133,7 @@ def _after_seeking(setup: Setup, state: State, leg: Clock) -> tuple[Search, Move
             goal=jnp.where(zoom, setup.mistakes(saved) + 1, goal),
             back=jnp.where(zoom, landed - at, drawn.back),
         ),
-        stream=_either(zoom | retry, substream(search.lots, -search.work), search.stream),
+        stream=either(zoom | retry, substream(search.lots, -search.work), search.stream),
         deadline=jnp.where(zoom, landed + epoch, search.deadline),
         longest=jnp.where(zoom, epoch.astype(real) * 1.4 / _ZOOM, search.longest),
         erred=jnp.where(retry, anchor.round, jnp.where(erred, now.round, search.erred)),
@@ -199,13 +194,13 @@ def _leg(setup: Setup, state: State, until: Count, ticks_left: Count) -> Clock:
     seek = *_seeking(setup, search, now, free), _SEEK_WORK + 4 * search.drawn.work
     loss = free.loss._replace(decay=strata.decay(setup)[0], end=search.end)
     fork = now.round + setup.rollout.length(setup), free._replace(loss=loss), free.stop
-    limit, steering, ticks = _either(running, run, _either(forking, fork, seek))
+    limit, steering, ticks = either(running, run, either(forking, fork, seek))
 
     fresh = rollouts.forked(setup, now, search.stream)
-    now = _either(forking & (search.forks > 0), fresh, now)
+    now = either(forking & (search.forks > 0), fresh, now)
     singly = forking | ~(running | search.drawn.leapt)
     now = now._replace(next_epoch=jnp.where(singly, free.stop, now.next_epoch))
-    stream = _either(running, setup.world.stream, search.stream)
+    stream = either(running, setup.world.stream, search.stream)
     return play_until(setup.drawing_from(stream), now, limit, ticks, steering)
 
 
@@ -219,7 +214,7 @@ def _totals(setup: Setup, state: State, search: Search, leg: Clock, over: Array)
     weight = jnp.where(forking, drawn.weight / (drawn.floor + ahead), 0)
     estimate = rollouts.estimate_of(search.first, search.sums[:2], forks)
     added = strata.with_probe(setup, totals, weight, leg.steering.loss.first, estimate)
-    return _either(over, added, totals)
+    return either(over, added, totals)
 
 
 def _after(setup: Setup, state: State, leg: Clock, until: Count) -> State:
@@ -230,7 +225,7 @@ def _after(setup: Setup, state: State, leg: Clock, until: Count) -> State:
     state = state._replace(search=state.search._replace(work=state.search.work + work + 1))
 
     def by_phase(run: Any, fork: Any, seek: Any) -> Any:
-        return _either(running, run, _either(forking, fork, seek))
+        return either(running, run, either(forking, fork, seek))
 
     # A stratum's end must not depend on pauses, so only ticks count towards it.
     ran = probes._replace(
@@ -244,8 +239,8 @@ def _after(setup: Setup, state: State, leg: Clock, until: Count) -> State:
     closed, opened = _opened(setup, ran, now)
     sought, moves, given_up = _after_seeking(setup, state, leg)
     forked, complete = _after_fork(setup, state.search, leg)
-    probes = _either(running, _either(closes, closed, ran), probes)
-    search = by_phase(_either(closes, opened, state.search), forked, sought)
+    probes = either(running, either(closes, closed, ran), probes)
+    search = by_phase(either(closes, opened, state.search), forked, sought)
     moves = by_phase(Moves(closes, saved_to_now=closes), Moves(saved_to_now=True), moves)
     over = by_phase(closes & ~opened.drawn.made, complete, given_up)
     totals = _totals(setup, state._replace(probes=probes), search, leg, over)

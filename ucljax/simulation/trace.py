@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
-from ucljax.agents.protocol import Agent, Transitions, finish_plan
+from ucljax.agents.protocol import Agent, Transitions, finish_plan, has_gain
 from ucljax.core.arrays import take
 from ucljax.core.forms import seed_kernel
 from ucljax.mdp.model import MDP
@@ -81,13 +81,13 @@ def _trace(carry: Carry, stops: Integer[Array, " T"]) -> Trace:
         )
         action = world.action(played)
         level = agent.observe(planned, task, Transitions.single(s, action, after.state))[1][0]
-        values, has_gain = agent.values(planned, task), type(agent).gain is not Agent.gain
+        values = agent.values(planned, task)
         return after, Trace(
             rounds=totals.rounds,
             states=s.state if task.sources else s,
             actions=action,
             levels=level,
-            widths=jnp.sqrt(agent.gain(planned, task, s, action)) if has_gain else None,
+            widths=jnp.sqrt(agent.gain(planned, task, s, action)) if has_gain(agent) else None,
             values=None if values is None or task.sources else take(values, s),
             gaps=task.units.scale * world.gap(played),
             regret=totals.regret,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Integer, PRNGKeyArray
 
-from ucljax.agents.protocol import Agent
+from ucljax.agents.protocol import Agent, has_gain
 from ucljax.envs.batching import stack
 from ucljax.mdp.model import MDP
 from ucljax.mdp.sources import particles_for
@@ -214,13 +214,12 @@ def cells_of(study: Study, particles: Any = None) -> list[Cell]:
 
 
 def _can_leap(cell: Cell) -> bool:
-    return cell.dtype == "float64" and type(cell.agent()).gain is not Agent.gain
+    return cell.dtype == "float64" and has_gain(cell.agent())
 
 
 def _taken(source: Source) -> dict[str, Any]:
     """The options of a cell that a source takes, with its defaults."""
-    ours = {*Study.model_fields, *RESERVED} - SHARED
-    own = (name for name in source.parameters if name not in ours)
+    own = (name for name in source.parameters if name not in RESERVED)
     names = (name for name in (*_MODEL_OPTIONS, *_AGENT_OPTIONS, *own) if name in source.parameters)
     return {name: source.parameters[name].default for name in names}
 

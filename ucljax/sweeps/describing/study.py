@@ -17,7 +17,6 @@ from ucljax.sweeps.measurements import MEASUREMENTS
 MAX_CELLS = 10_000
 MAX_RUNS = 10**7
 
-RESERVED = ("seed", "round", "level", "pad_to", *MEASUREMENTS)
 # Options that are also free for a user's own family or agent to take, under `set`.
 SHARED = {"bits", "sources", "particles", "support", "misspecification", "max_rounds"}
 
@@ -93,7 +92,7 @@ def _settings(value: Any) -> Any:
 def _unreserved(settings: dict[str, Any]) -> dict[str, Any]:
     for name in (name for name, values in settings.items() if any(v != v for v in values)):
         raise ValueError(f"{name!r} cannot be NaN, which equals nothing and so names no cell")
-    for name in settings.keys() & ({*Study.model_fields, *RESERVED} - SHARED):
+    for name in settings.keys() & RESERVED:
         raise ValueError(f"{name!r} is one of ucljax's own names")
     return settings
 
@@ -270,6 +269,9 @@ class Study(Axes):
         if self.shard and not self.out:
             raise ValueError("shard needs out, the store that all shards write to")
         return self
+
+
+RESERVED = {*Study.model_fields, "seed", "round", "level", "pad_to", *MEASUREMENTS} - SHARED
 
 
 def _fault(error: Mapping[str, Any]) -> str:

@@ -32,7 +32,7 @@ _LONGEST_CALL_SECONDS = 10.0
 _WINDOW = 12  # checkpoints in one call: early ones lie so close that calls would cost the most
 _SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
 _ROWS = 3072  # of measurements that one call returns, over all seeds
-_LARGE_CARRY = 2**24  # bytes of a seed, from which a copy costs more than a call per checkpoint
+LARGE_CARRY = 2**24  # bytes of a seed, from which a copy costs more than a call per checkpoint
 # The loops are short and unrolled by hand. LLVM's higher levels only make them longer and slower.
 _CPU = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
 _ANCHOR = "probes.anchor."
@@ -90,9 +90,13 @@ def _jitted(function: Callable[..., Any], lockstep: bool, donated: tuple[int, ..
     return jax.jit(function, donate_argnums=donated, compiler_options={} if lockstep else _CPU)
 
 
+def bytes_of(tree: Any) -> int:
+    """The size of a pytree of arrays, or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def _moves_in_place(carry: Carry) -> bool:
-    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry.progress))
-    return size > _LARGE_CARRY * len(carry.progress.round)
+    return bytes_of(carry.progress) > LARGE_CARRY * len(carry.progress.round)
 
 
 def _climber(carry: Carry) -> Any:

@@ -13,10 +13,10 @@ from ucljax.simulation.epochs import is_walked
 from ucljax.simulation.referee import fine_particles
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.describing.study import Study
-from ucljax.sweeps.running.chunks import Chunk, start_arguments, start_batch
+from ucljax.sweeps.running.chunks import LARGE_CARRY, Chunk, bytes_of, start_arguments, start_batch
 from ucljax.sweeps.running.devices import Hardware
 
-_SLOW_TO_COPY, _ROUNDS_TO_COPY = 2**24, 10**4  # bytes of a run, and the rounds that pay for them
+_ROUNDS_TO_COPY = 10**4  # which pay for the copies of a large carry that probes make
 _SMALL_MODEL = 2**20  # bytes: unless it is a table, its run is small too
 _COPIES = 4  # of a carry: the model as drawn, a call's input and output, and its scratch space
 _PART_BYTES = 2**26
@@ -36,10 +36,6 @@ class Footprint:
     carry: int
 
 
-def _bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
 def _structure(tree: Any) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)
@@ -52,12 +48,12 @@ def _footprint(cell: Cell) -> Footprint:
     samplers = 16 * (task.states + MAX_DOUBLINGS) * task.states**2 if cell.leap else 0
     if is_walked(task):  # the referee's particles, instead
         samplers = (
-            3 * _bytes(task.raw) * fine_particles(cell.particles) // cell.particles
+            3 * bytes_of(task.raw) * fine_particles(cell.particles) // cell.particles
             if cell.particles
             else 0
         )
     program = _structure((cell.outline, arguments))
-    return Footprint(program, _COPIES * _bytes(carry) + samplers, _bytes(carry.progress))
+    return Footprint(program, _COPIES * bytes_of(carry) + samplers, bytes_of(carry.progress))
 
 
 def footprints(cells: list[Cell], memory: float) -> list[Footprint]:
@@ -80,13 +76,13 @@ def within_budget(cell: Cell, study: Study) -> Cell:
     if study.gap != "theorem" or study.until_settled or study.rounds >= _ROUNDS_TO_COPY:
         return cell
     plain = dataclasses.replace(cell, rollout=None)
-    large = _bytes(cell.outline) > _SMALL_MODEL or cell.outline.task.blocks.size > 1
-    return plain if large and _footprint(plain).carry > _SLOW_TO_COPY else cell
+    large = bytes_of(cell.outline) > _SMALL_MODEL or cell.outline.task.blocks.size > 1
+    return plain if large and _footprint(plain).carry > LARGE_CARRY else cell
 
 
 def check_model_fits(cell: Cell, memory: float) -> None:
     """Refuse a cell whose model alone is too large for this machine."""
-    if (needed := _COPIES * _bytes(cell.outline)) > memory:
+    if (needed := _COPIES * bytes_of(cell.outline)) > memory:
         raise _too_large(cell, needed, memory, None)
 
 
