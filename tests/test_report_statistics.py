@@ -12,6 +12,7 @@ import ucljax
 from tests.synthetic import dataset, grid, law, three_lines
 from ucljax.report import results, statistics
 from ucljax.sweeps import summary
+from ucljax.sweeps.intervals import quantile_ranks
 
 STORE = Path(__file__).parent / "data" / "format-1"
 
@@ -126,6 +127,13 @@ def test_a_quantile_needs_seeds(seeds, value, bound):
     quantile = found["cells"][0]["mistakes_quantile"]
     assert (quantile["value"] is not None, quantile["high"] is not None) == (value, bound)
     assert bool(warned(found, "Too few seeds")) != bound
+
+
+@pytest.mark.parametrize("delta", [0.5, 0.2, 0.05, 0.01])
+def test_the_ranks_of_a_quantiles_interval_equal_scipys(delta):
+    for seeds in (*range(round(1 / delta), 400, 3), 10**5):
+        ranked = stats.quantile_test(np.arange(seeds), p=1 - delta).confidence_interval()
+        assert_allclose(quantile_ranks(seeds, delta)[1:], ranked)
 
 
 def test_a_quantile_can_grow_after_the_mean_has_settled():

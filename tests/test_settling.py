@@ -79,6 +79,12 @@ def test_auto_leaps_until_counts_settle_and_resumes(tmp_path, capsys):
     assert capsys.readouterr().out.endswith(f"--out {tmp_path} --leap 0.05 --rounds auto\n")
 
 
+def test_an_agent_that_cannot_leap_is_not_told_to(capsys):
+    arguments = ["--agent=psrl", "--gap=policy", "--leap=0", "--rounds=10", "--seeds=1"]
+    assert main(["run", "hard", "--d=2", *arguments]) == 0
+    assert capsys.readouterr().out.endswith("--leap 0 --seeds 1 --rounds auto\n")
+
+
 def test_what_auto_cannot_do_is_refused(capsys, tmp_path):
     assert "needs rounds = auto" in refusal(capsys, "run", "hard", "--max-rounds", 10)
     shard = ["--rounds=auto", "--shard=0/2", "--out", tmp_path]

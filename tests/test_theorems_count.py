@@ -138,6 +138,15 @@ def test_the_table_names_each_count_and_gives_a_range_for_few_probes(capsys):
     assert "N_ε" not in capsys.readouterr().out
 
 
+def test_the_table_shows_the_summarys_interval_of_an_unresolved_quantile(capsys, monkeypatch):
+    monkeypatch.setattr("ucljax.sweeps.summary._RESOLVED_SHARE", 0)
+    assert main(["run", *ARGUMENTS, "--rounds=2000", "--seeds=128"]) == 0
+    lines = [line.strip() for line in capsys.readouterr().out.splitlines()]
+    shown = lines[lines.index("its 95% quantile") + 2].partition("≥")[2].replace(",", "")
+    tail = summary(sweep(rounds=2000, seeds=128)).quantile("n_epsilon").at(1)
+    assert_allclose([float(end) for end in shown.split("to")], tail[1:3], rtol=0.05)
+
+
 def test_probing_keeps_to_strict_promotion():
     with jax.numpy_dtype_promotion("strict"):
         run = jax.eval_shape(

@@ -19,10 +19,10 @@ def _flag(options: dict[str, Any], name: str) -> bool:
     return value
 
 
-def _remedy(source: str, options: dict[str, Any], study: Study) -> str | None:
+def _remedy(source: str, options: dict[str, Any], study: Study, can_leap: bool) -> str | None:
     """The same command, going on until its counts settle. None if this one went as far as any."""
     kept = {k: v for k, v in options.items() if k not in ("rounds", "max_rounds", "shard")}
-    if study.leap == (0,) and study.dtype == "float64":
+    if study.leap == (0,) and can_leap:
         kept["leap"] = "0.05"
     elif study.until_settled and not study.max_rounds:
         return None
@@ -65,7 +65,8 @@ def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any
         for summary in summaries:
             print(jsonlib.dumps(summary))
     else:
-        tables.print_summaries(summaries, _remedy(source, options, study))
+        can_leap = all(cell.can_leap for cell in job.cells)
+        tables.print_summaries(summaries, _remedy(source, options, study, can_leap))
     for label, summary in zip(tables.labels(summaries), summaries, strict=True):
         for warning in summary["warnings"]:
             print(f"ucljax: warning: {label}: {warning}", file=sys.stderr)

@@ -58,23 +58,21 @@ def _by_epsilon(summary: Summary) -> dict[str, list[str]]:
         quantiles = map(_estimate, summary["quantile_mistakes"], unknown, settled)
         return policy | {f"its {quantile}": list(quantiles)}
 
+    def column(name: str, index: int) -> Any:
+        return (summary.get(name) or unknown)[index]
+
     means, tails = [], []
-    names = ["mean_n_epsilon", "n_epsilon_standard_error", "n_epsilon_low", "n_epsilon_high"]
-    names += ("quantile_n_epsilon", "n_epsilon_resolved", "mean_mistakes_low", "mean_mistakes_high")
-    columns = (summary.get(name) or unknown for name in names)
-    for steady, mean, error, low, high, tail, resolved, *undecided in zip(
-        settled, *columns, strict=True
-    ):
-        if resolved or mean is None:
-            means.append(_estimate(mean, error, steady))
+    for i, steady in enumerate(settled):
+        mean, tail = column("mean_n_epsilon", i), column("quantile_n_epsilon", i)
+        if column("n_epsilon_resolved", i) or mean is None:
+            means.append(_estimate(mean, column("n_epsilon_standard_error", i), steady))
             tails.append(_estimate(tail, None, steady))
         else:
-            means.append(_range(low, high, steady))
-            tails.append(
-                _range(tail * low / mean, tail * high / mean, steady) if tail and mean else "n/a"
-            )
-        if undecided[0] is not None:
-            means[-1] += f"\n({_range(undecided[0], undecided[1], True)})"
+            means.append(_range(column("n_epsilon_low", i), column("n_epsilon_high", i), steady))
+            low, high = column("quantile_n_epsilon_low", i), column("quantile_n_epsilon_high", i)
+            tails.append("n/a" if tail is None else _range(low, high, steady))
+        if (low := column("mean_mistakes_low", i)) is not None:
+            means[-1] += f"\n({_range(low, column('mean_mistakes_high', i), True)})"
     return {"N_ε": means, f"its {quantile}": tails} | policy
 
 
@@ -83,8 +81,10 @@ def _marked(entry: str, summary: Summary, epsilon: float) -> str:
 
 
 def _range(low: float | None, high: float | None, settled: bool) -> str:
-    ends = (_number(end and float(f"{end:.2g}")) for end in (low, high))
-    return "too few probes" if low is None else ("" if settled else "≥ ") + " to ".join(ends)
+    if low is None:
+        return "too few probes"
+    first, last = (_number(end and float(f"{end:.2g}")) for end in (low, high))
+    return f"over {first}" if high is None else f"{'' if settled else '≥ '}{first} to {last}"
 
 
 def _rows(summary: Summary) -> dict[str, str]:

@@ -59,9 +59,11 @@ def quantile_ranks(seeds: int, delta: float) -> tuple[float, float, float]:
     """The ranks, from 0, of the 1−δ quantile and of its interval's ends; NaN for too few seeds."""
     if round(seeds * delta, 9) < 1:
         return MISSING[:3]
-    ranks = np.arange(seeds, dtype=float)
-    low, high = scipy.stats.quantile_test(ranks, p=1 - delta).confidence_interval(CONFIDENCE)
-    return math.ceil(round(seeds * (1 - delta), 9)) - 1, low, high
+    # The quantile lies at or above rank r unless r seeds or fewer fall below it.
+    below = scipy.special.bdtr(np.arange(seeds), seeds, 1 - delta)
+    low, high = np.searchsorted(below, [1 - _UPPER, _UPPER]) - [1, 0]
+    ends = (float(rank) if 0 <= rank < seeds else math.nan for rank in (low, high))
+    return math.ceil(round(seeds * (1 - delta), 9)) - 1, next(ends), next(ends)
 
 
 def quantile_of(values: np.ndarray, delta: float) -> Estimate:

@@ -60,6 +60,11 @@ class Cell:
         return float(self.options["leap"])
 
     @property
+    def can_leap(self) -> bool:
+        """Whether the agent and the dtype allow an η above 0."""
+        return self.dtype == "float64" and has_gain(self.agent())
+
+    @property
     def fixed_probes(self) -> bool:
         """Whether `mistakes` counts by the rollout gap."""
         return bool(self.rollout and self.rollout.probes)
@@ -181,7 +186,7 @@ def listed_cells(study: Study, particles: Any = None) -> list[Cell]:
             options = unset | options | {"agent": agent.name}
             options = {k: v for k, v in options.items() if isinstance(v, Scalar)}
             cell = Cell(family, agent, options, study.instance, study.tol, study.dtype, (), rollout)
-            if study.until_settled and "leap" not in given and _can_leap(cell):
+            if study.until_settled and "leap" not in given and cell.can_leap:
                 options["leap"] = AUTO_LEAP
             cells.setdefault(frozenset(options.items()), cell)
 
@@ -211,10 +216,6 @@ def cells_of(study: Study, particles: Any = None) -> list[Cell]:
             float(cell.options.get("gamma", gamma)), cell.dtype, min(epsilons) / scale
         )
     return listed
-
-
-def _can_leap(cell: Cell) -> bool:
-    return cell.dtype == "float64" and has_gain(cell.agent())
 
 
 def _taken(source: Source) -> dict[str, Any]:

@@ -55,13 +55,16 @@ def _theorems_count(cell: Cell, found: summary.Cell) -> dict[str, Any]:
     if not found.probed_seeds:
         return {"mean_n_epsilon": None, "n_epsilon_standard_error": None, "probed_seeds": 0}
     mean, forks = found.curves["n_epsilon"].at(-1), (cell.rollout or THEOREM).forks
+    tail = found.quantile("n_epsilon")
     return {
         "mean_n_epsilon": mean.value,
         "n_epsilon_standard_error": found.error("n_epsilon"),
         "n_epsilon_low": mean.low,
         "n_epsilon_high": mean.high,
         "n_epsilon_resolved": found.resolved,
-        "quantile_n_epsilon": found.quantile("n_epsilon").value,
+        "quantile_n_epsilon": tail.value,
+        "quantile_n_epsilon_low": tail.low,
+        "quantile_n_epsilon_high": tail.high,
         "quantile_is_scaled": found.mostly_noise,
         "n_epsilon_approximation": f"probes of {forks} forks",
         "probed_seeds": found.probed_seeds,

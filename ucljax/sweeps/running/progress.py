@@ -39,7 +39,7 @@ def forecast_notice(job: Job) -> str | None:
     if seconds is None or seconds < LONG_SECONDS:
         return None
     notice = f"This will take about {duration(seconds)}."
-    if any(chunk.cell.leap == 0 for chunk in job.pending):
+    if any(chunk.cell.leap == 0 and chunk.cell.can_leap for chunk in job.pending):
         notice += " --leap 0.05 makes long runs far faster, at a bias of a few percent."
     return notice if job.study.out else notice + " With --out FOLDER it can be stopped and resumed."
 
