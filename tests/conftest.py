@@ -5,6 +5,10 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+# Most tests play a few rounds of a large program, so LLVM's optimiser would cost more than it
+# saves. Sweeps set their own level, and so does `helpers.batch`.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
@@ -21,7 +25,7 @@ LONG = (
     "test_the_tutorial",
     "test_a_run_stopped_midway_goes_on_exactly[15]",
     "test_agrees_with_numpy_past_the_unrolled_sizes[140]",
-    "test_agrees_with_the_compiled_loop[6-5-3-0.8-0.2]",
+    "test_agrees_with_the_compiled_loop[2-4-3-0.8-0.2]",
     "test_bias_is_within_its_bound[0.1-hard]",
     "test_bias_is_within_its_bound[1.0-hard]",
     "test_blocks_equal_dense_storage[options1]",

@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -11,6 +12,9 @@ import ucljax
 from tests.reference import Reference
 from ucljax.cli.main import main
 from ucljax.envs import mixture
+from ucljax.simulation.carry import DEFAULT_EPSILONS
+from ucljax.simulation.ladder import checkpoints
+from ucljax.simulation.run import climb
 
 KEY = jax.random.key(0)
 
@@ -49,13 +53,27 @@ def reference_for(mdp, state, kind=Reference, **options):
     )
 
 
-def batch(family, agent, seeds, **options):
-    """`simulate` over seeds, each with its own model, as NumPy arrays."""
-    models = jax.vmap(family)(keys(seeds, 1))
-    run = jax.vmap(lambda key, mdp: ucljax.simulate(key, mdp, agent, **options))(
-        keys(seeds), models
-    )
-    return jax.tree.map(np.asarray, run)
+@functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
+def _climbed(keys, models, agent, epsilons, leap, ladder, steps):
+    def run(key, mdp):
+        carry = ucljax.start(key, mdp, agent, epsilons, 0 if leap is None else leap)
+        return climb(carry, ladder, steps, None)[1]
+
+    return jax.vmap(run)(keys, models)
+
+
+def batch(family, agent, seeds, rounds, epsilons=DEFAULT_EPSILONS, leap=0):
+    """What `simulate` gives over seeds, each with its own model, as NumPy arrays.
+
+    Its lists are padded and its seeds go eight at a time, so that tests share their programs.
+    """
+    ladder, runs = checkpoints(rounds), []
+    given = np.resize(epsilons, len(DEFAULT_EPSILONS)), leap or None, np.resize(ladder, 120)
+    for own in np.split(np.arange(seeds), range(8, seeds, 8)):
+        models = jax.vmap(family)(keys(seeds, 1)[own])
+        runs.append(_climbed(keys(seeds)[own], models, agent, *given, len(ladder)))
+    run = jax.tree.map(lambda *rows: np.concatenate(rows)[:, : len(ladder)], *runs)
+    return run._replace(mistakes=run.mistakes[..., : len(epsilons)])
 
 
 @jax.jit

@@ -110,13 +110,13 @@ def test_a_store_begun_on_a_cpu_fills_a_gpu(monkeypatch, tmp_path, widths, capsy
     expected = sweep(rounds=300)
     sweep(rounds=100, out=tmp_path)
     sweep(rounds=200, out=tmp_path, seeds=3)
-    assert max(widths) <= 2
+    assert len(list(tmp_path.glob("parts/*/*"))) >= 8
     fake_gpu(monkeypatch)
     widths.clear()
     xr.testing.assert_allclose(sweep(rounds=300, out=tmp_path), expected, rtol=1e-9)
     assert widths == {16}
 
-    arguments = ["hard", "--d=2", "--agent=uclk", "--seeds=16", "--rounds=10"]
+    arguments = ["hard", "--d=2", "--agent=uclk", "--seeds=16", "--rounds=10", "--gap=policy"]
     assert run_json(capsys, *arguments)[0]["device"] == "Fake"
     assert main(["run", *arguments]) == 0
     printed = capsys.readouterr()
@@ -128,8 +128,10 @@ def test_a_store_begun_on_a_large_gpu_fits_a_small_one(monkeypatch, tmp_path, wi
     expected = sweep(rounds=300, seeds=40)
     with monkeypatch.context() as patch:
         patch.setattr("ucljax.sweeps.running.layout.part_width", lambda *_: 64)
+        patch.setattr("ucljax.sweeps.running.layout._PART_SEEDS", 16)
         sweep(rounds=100, seeds=40, out=tmp_path)
-    with open_job(Study.parse({"family": "hard", "d": 2, "agent": "uclk"}), dry=True) as job:
+    study = Study.parse({"family": "hard", "d": 2, "agent": "uclk", "gap": "policy"})
+    with open_job(study, dry=True) as job:
         (size,) = job.footprints.values()
     fake_gpu(monkeypatch, memory=2 * 16 * size.memory)
     widths.clear()

@@ -13,6 +13,7 @@ from ucljax.cli.main import main
 from ucljax.sweeps.settling import steady
 
 HARD = ("hard", "--d", 3, "--seeds", 8, "--radius-scale", 0.1)
+POLICY = (*HARD, "--gap", "policy")  # which compiles in half the time
 
 
 def test_json_equals_the_library_on_the_documented_keys(capsys):
@@ -66,7 +67,7 @@ def test_the_table_marks_lower_bounds(capsys):
 
 
 def test_overflow_is_no_ordinary_result(capsys):
-    row, warning = table_row(capsys, "faults", *HARD, "--levels", 2, "--rounds", 100)
+    row, warning = table_row(capsys, "faults", *POLICY, "--levels", 2, "--rounds", 100)
     assert "WARNING" in row
     assert "--levels" in warning
 
@@ -87,7 +88,7 @@ def test_leaping_and_one_seed_are_recorded(capsys):
 
 def test_float32_runs(capsys):
     single, double = (
-        run_json(capsys, *HARD, "--dtype", t, "--rounds", 100)[0] for t in ("float32", "float64")
+        run_json(capsys, *POLICY, "--dtype", t, "--rounds", 100)[0] for t in ("float32", "float64")
     )
     assert_allclose(single["mean_regret"], double["mean_regret"], rtol=0.1)
 
@@ -163,6 +164,6 @@ assert "jax" not in sys.modules
 def test_programs_are_cached_privately(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    output_of(python("-m", "ucljax", "run", *HARD, "--rounds", 1))
+    output_of(python("-m", "ucljax", "run", *POLICY, "--agent", "mbie-eb", "--rounds", 1))
     assert (tmp_path / "ucljax").stat().st_mode & 0o777 == 0o700
     assert list((tmp_path / "ucljax" / "programs").glob("jit__climb*"))

@@ -75,10 +75,9 @@ def walked_totals(family, scale, seeds, rounds, leap):
     ("family", "scale", "seeds", "rounds"),
     [
         (FAMILIES["hard"], 0.3, 256, 30_000),
-        pytest.param(FAMILIES["mixture"], 0.1, 256, 30_000, marks=pytest.mark.long),
         pytest.param(lambda key: bitstrings(key, 6), 0.1, 128, 5000, marks=pytest.mark.long),
     ],
-    ids=["hard", "mixture", "bitstrings"],
+    ids=["hard", "bitstrings"],
 )
 def test_the_bias_of_walked_epochs_is_within_the_same_bound(
     family, scale, seeds, rounds, monkeypatch

@@ -53,8 +53,10 @@ def assert_same(native, lockstep):
             assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("leap", [0.0, 0.1])
-@pytest.mark.parametrize("name", [*AGENTS, "own"])
+@pytest.mark.parametrize(
+    ("name", "leap"),
+    [*((name, 0.0) for name in [*AGENTS, "own"]), ("upac-uclk", 0.1), ("own", 0.1), ("psrl", 0.1)],
+)
 def test_every_agent_agrees(name, leap):
     agent = RMax(20) if name == "own" else AGENTS[name](0.003 if name == "uclk-plus" else 0.05)
     if leap and name == "psrl":
@@ -95,18 +97,17 @@ def test_other_runs_agree(family, agent, options):
     assert_same_runs(family, agent, **options)
 
 
-def test_pauses_agree_under_two_vmaps_and_under_none():
+def test_pauses_agree_under_two_vmaps():
     def paused(key, scale):
         carry = ucljax.start(key, small(key), ucljax.upac_uclk(scale))
         carry = ucljax.advance(carry, 10**6, max_sweeps=150)
         return ucljax.measure(carry)[1], carry.progress.agent_state.levels
 
     def batches(seeds, scales):
-        grid = jax.vmap(jax.vmap(paused, (0, None)), (None, 0))(seeds, scales)
-        return grid, paused(seeds[0], scales[0])
+        return jax.vmap(jax.vmap(paused, (0, None)), (None, 0))(seeds, scales)
 
     native, lockstep = both_forms(batches, keys(SEEDS), jnp.array([0.05, 0.5]))
-    assert (native[0][0].sweeps == 150).all()
+    assert (native[0].sweeps == 150).all()
     assert_same(native, lockstep)
 
 

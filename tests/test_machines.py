@@ -86,8 +86,8 @@ def test_a_file_system_without_flock_is_refused(tmp_path, monkeypatch, capsys):
 def test_a_truncated_cache_is_mended_and_any_encoding_gets_the_table(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
-    command = ("-m", "ucljax", *HARD, "--agent", "mbie-eb")
-    assert "N_e" in output_of(python(*command, encoding="cp1252"))
+    command = ("-m", "ucljax", *HARD, "--agent", "mbie-eb", "--gap", "policy")
+    assert "e = 0.1" in output_of(python(*command, encoding="cp1252"))
     (program,) = tmp_path.glob("jit__climb*")
     size = program.stat().st_size
     program.write_bytes(program.read_bytes()[:100])

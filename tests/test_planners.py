@@ -178,7 +178,20 @@ def test_an_agent_stays_optimistic_and_skips_no_level_that_matters(name):
 
 
 def test_empty_sets_are_counted(capsys):
-    options = ("--d", 2, "--seeds", 8, "--rounds", 100, "--agent", "uclk", "--planner", "Exact")
+    options = (
+        "--d",
+        2,
+        "--seeds",
+        8,
+        "--rounds",
+        100,
+        "--agent",
+        "uclk",
+        "--planner",
+        "Exact",
+        "--gap",
+        "policy",
+    )
     tiny, full = run_json(capsys, "hard", *options, "--radius-scale", "0.001,1")
     assert tiny["empty_sets"] > 0 == full["empty_sets"]
     assert tiny["unconverged_plans"] == full["unconverged_plans"] == 0

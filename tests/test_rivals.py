@@ -19,14 +19,14 @@ from tests.helpers import (
     small,
     transitions_of,
 )
-from ucljax.core.forms import unfusible
+from ucljax.core.forms import NATIVE, form, unfusible
 from ucljax.envs import from_tabular, gridworld, hard, riverswim
 from ucljax.simulation.loop import play_until
 from ucljax.sweeps.describing.sources import AGENTS
 
 # Scales at which each agent learns `hard` within a few thousand rounds.
 SCALES = dict.fromkeys(AGENTS, 0.1) | {"uclk-plus": 0.003}
-HARD = {"d": 3, "seeds": 256, "rounds": 10_000, "epsilon": 0.1, "progress": False}
+HARD = {"d": 3, "seeds": 256, "rounds": 10_000, "epsilon": 0.1, "gap": "policy"}
 
 
 def trajectory(agent, mdp, rounds):
@@ -115,7 +115,8 @@ def test_psrl_agrees_with_numpy():
 
 
 def swept(name, **options):
-    return ucljax.sweep("hard", agent=name, **{"radius_scale": SCALES[name], **HARD, **options})
+    options = {"radius_scale": SCALES[name], **HARD, **options}
+    return ucljax.sweep("hard", agent=name, progress=False, **options)
 
 
 @pytest.fixture
@@ -170,6 +171,12 @@ class TestBattery:
         assert floats == {mdp.task.dtype}
         assert not unfusible(jax.make_jaxpr(play_until)(*carry, 10).jaxpr)
 
+    def test_can_be_probed(self, name):
+        mdp, agent = hard(KEY, d=3), AGENTS[name]()
+        with form(NATIVE):
+            carry = jax.eval_shape(lambda: ucljax.start(KEY, mdp, agent, gap="theorem"))
+            assert jax.eval_shape(ucljax.advance, carry, 10) == carry
+
     def test_refuses_a_negative_scale(self, name):
         with pytest.raises(ValueError, match="radius_scale"):
             AGENTS[name](-1)
@@ -194,7 +201,7 @@ def test_one_level_is_ucrl_vtr(leap):
 
 
 def test_agents_meet_the_same_models_and_join_a_store(capsys, tmp_path):
-    options = ("hard", "--d", 3, "--rounds", 50, "--epsilon", 0.1, "--out", tmp_path)
+    options = ("hard", "--d", 3, "--rounds", 50, "--gap", "policy", "--out", tmp_path)
     (alone,) = run_json(capsys, *options, "--agent", "uclk", "--seeds", 256)
     lines = run_json(capsys, *options, "--agent", "upac-uclk,UCLK,mbie_eb", "--seeds", 96)
     assert [line["config"]["agent"] for line in lines] == ["upac-uclk", "uclk", "mbie-eb"]

@@ -1,5 +1,8 @@
 """Settled means settled, and `--rounds auto` gets there."""
 
+import itertools
+
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -12,11 +15,30 @@ from ucljax.cli.main import main
 LEAPING = ["upac-uclk", "uclk", "uclk-plus", "ucrl-vtr", "mbie-eb"]
 
 
-def rare(key, leaving=1e-9):
-    """State 0 is seldom left, and the rest is soon learnt."""
-    leave = [1 - leaving, leaving, 0]
-    moves = [[leave, leave], [[0, 1, 0], [0, 0, 1]], [[0, 1, 0], [0, 1, 0]]]
-    return ucljax.envs.from_tabular(np.array(moves), np.array([[0, 0], [0.3, 0], [1, 1]]))
+def rare(leaving=1e-9):
+    """State 0 is seldom left, and the rest is soon learnt. States 3 to 6 are never reached."""
+    leave, to = np.eye(7)[0] * (1 - leaving) + np.eye(7)[1] * leaving, np.eye(7)
+    moves = [[leave, leave], [to[1], to[2]], *[[to[1], to[1]]] * 5]
+    rewards = [[0, 0], [0.3, 0], [1, 1], *[[0, 0]] * 4]
+    return ucljax.envs.from_tabular(np.array(moves), np.array(rewards), layout="SAS")
+
+
+def table(key, model="rare"):
+    """The tabular models, padded to one shape so that they share their programs."""
+    models = {"riverswim": ucljax.envs.riverswim(7), "sixarms": ucljax.envs.sixarms()}
+    models["rare"] = rare()
+    index = list(models).index(model)
+    return jax.tree.map(lambda leaf: leaf[index], ucljax.stack(list(models.values())))
+
+
+FAMILIES = {
+    **{
+        name: {"family": table, "set": {"model": name}} for name in ("riverswim", "sixarms", "rare")
+    },
+    "mixture": {"family": "mixture", "states": 2, "actions": 4, "d": 3},
+    "hard": {"family": "hard", "d": 3},
+    "larger mixture": {"family": "mixture", "states": 4, "actions": 3, "d": 4},
+}
 
 
 def settled_growth(data):
@@ -33,21 +55,23 @@ def settled_growth(data):
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*trap")
-@pytest.mark.parametrize("agent", [*LEAPING, "psrl"])
-@pytest.mark.parametrize("family", ["riverswim", "sixarms", rare, "mixture", "hard"])
+@pytest.mark.parametrize(
+    ("agent", "family"),
+    [*itertools.product([*LEAPING, "psrl"], list(FAMILIES)[:-1]), ("upac-uclk", "larger mixture")],
+)
 def test_no_settled_count_grows(family, agent):
-    sizes = {"mixture": {"d": 4, "states": 4, "actions": 3}, "hard": {"d": 3}}.get(family, {})
     length = {"rounds": 10**14, "leap": 0.1} if agent in LEAPING else {"rounds": 10**6}
-    options = {"seeds": 2, "gap": "policy", "progress": False} | sizes | length
-    growth = settled_growth(ucljax.sweep(family, agent=agent, **options))
+    options = {"seeds": 2, "gap": "policy", "progress": False} | FAMILIES[family] | length
+    growth = settled_growth(ucljax.sweep(agent=agent, **options))
     assert (growth <= 1.05).all()
     assert len(growth) or agent in ("psrl", "uclk", "uclk-plus")
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*trap")
 def test_a_count_is_open_until_a_rare_state_has_been_met():
     options = {"radius_scale": 0.2, "epsilon": 0.1, "leap": 0.05, "gap": "policy"}
-    data = ucljax.sweep(rare, seeds=64, rounds=10**12, progress=False, **options)
+    data = ucljax.sweep(table, seeds=64, rounds=10**12, progress=False, **options)
     curve = summary(data).curves["mistakes"]
     early = curve.at(np.searchsorted(data["round"], 10**7))
     assert early.value < 0.1 * curve.value[-1]
@@ -81,7 +105,7 @@ def test_auto_leaps_until_counts_settle_and_resumes(tmp_path, capsys):
 
 def test_an_agent_that_cannot_leap_is_not_told_to(capsys):
     arguments = ["--agent=psrl", "--gap=policy", "--leap=0", "--rounds=10", "--seeds=1"]
-    assert main(["run", "hard", "--d=2", *arguments]) == 0
+    assert main(["run", "hard", "--d=3", *arguments]) == 0
     assert capsys.readouterr().out.endswith("--leap 0 --seeds 1 --rounds auto\n")
 
 

@@ -28,7 +28,7 @@ def test_ladder():
 
 
 def test_measurements_equal_a_numpy_run_on_the_same_trajectory():
-    mdp, epsilons = small(), np.array([0.1, 0.01, 0.3])
+    mdp, epsilons = small(), np.resize([0.1, 0.01, 0.3], 13)
     kernel, rewards = transitions_of(mdp), np.asarray(mdp.task.rewards)
     best = optimal_value(kernel, rewards, 0.9)
     carry = ucljax.start(KEY, mdp, AGENT, epsilons)
@@ -53,7 +53,7 @@ def test_measurements_equal_a_numpy_run_on_the_same_trajectory():
 
 @pytest.mark.parametrize(
     ("states", "actions", "d", "gamma", "scale"),
-    [(4, 3, 4, 0.9, 0.1), (4, 3, 4, 0.7, 1.0), (4, 3, 4, 0.97, 0.03), (6, 5, 3, 0.8, 0.2)],
+    [(4, 3, 4, 0.9, 0.1), (4, 3, 4, 0.7, 1.0), (4, 3, 4, 0.97, 0.03), (2, 4, 3, 0.8, 0.2)],
 )
 def test_agrees_with_the_compiled_loop(states, actions, d, gamma, scale):
     seeds, rounds = 1000, 1500
@@ -99,8 +99,10 @@ def test_a_tiny_radius_loses_coverage_for_good():
 
 
 def test_a_seed_does_not_depend_on_its_batch():
-    together = batch(small, AGENT, 64, rounds=300)
-    alone = ucljax.simulate(keys(64)[5], small(keys(64, 1)[5]), AGENT, rounds=300)
+    def run(key):
+        return ucljax.simulate(key, small(key), AGENT, rounds=300)
+
+    together, alone = jax.vmap(run)(keys(64)), run(keys(64)[5])
     chex.assert_trees_all_equal(jax.tree.map(lambda leaf: leaf[5], together), alone)
 
 

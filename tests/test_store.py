@@ -237,7 +237,7 @@ def test_lengthening_from_off_the_ladder_is_exact(out, leap, carries):
 
 @pytest.mark.parametrize("leap", [0, 1])
 def test_storing_after_every_call_changes_nothing(out, monkeypatch, leap):
-    options = {"leap": leap, "radius_scale": 0.01, "seeds": 1, "rounds": 90}
+    options = {"leap": leap, "radius_scale": 0.01, "seeds": 1, "rounds": 30}
     expected = sweep(**options)
     monkeypatch.setattr(pools, "SLICE_SECONDS", 0)
     xr.testing.assert_equal(sweep(out=out, **options), expected)

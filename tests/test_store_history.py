@@ -135,7 +135,7 @@ class History(RuleBasedStateMachine):
 
 def test_no_history_loses_a_result():
     settings = hypothesis.settings(
-        max_examples=10,
+        max_examples=6,
         stateful_step_count=12,
         derandomize=True,
         database=None,

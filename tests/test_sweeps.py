@@ -22,6 +22,7 @@ from ucljax.sweeps.running.job import open_job
 from ucljax.sweeps.running.timing import Trial, seconds_per_seed
 
 sweep = functools.partial(ucljax.sweep, seeds=8, rounds=100, progress=False)
+SMALL = {"states": 3, "actions": 2, "d": 2, "gap": "policy"}
 
 
 def test_dimensions_and_labels():
@@ -53,17 +54,26 @@ def test_many_d_share_few_programs():
         assert all(0 <= cell.pad_to - cell.options["d"] < 4 for cell in job.cells)
 
 
+def test_few_seeds_and_few_epsilons_share_the_defaults_program():
+    def programs(**options):
+        with open_job(Study.parse({"family": "hard", "d": 3, **options}), dry=True) as job:
+            return job.programs().keys()
+
+    assert programs(seeds=1, epsilon=[0.1, 1]) == programs(seeds=16) != programs(seeds=10**6)
+
+
 def test_padded_cells_equal_unpadded_ones(monkeypatch):
     monkeypatch.setattr("ucljax.sweeps.describing.cells._BUCKETS", 1)
-    options = {"states": 3, "actions": 2, "radius_scale": 0.05, "rounds": 1000}
+    options = {"states": 3, "actions": 2, "radius_scale": 0.05, "rounds": 1000, "gap": "policy"}
     padded, alone = sweep("mixture", d=[2, 5], **options).sel(d=2), sweep("mixture", d=2, **options)
     assert_array_equal(padded["mistakes"], alone["mistakes"])
     assert_allclose(padded["regret"], alone["regret"], rtol=1e-12)
 
 
-def test_results_do_not_depend_on_the_width_of_chunks():
-    options = {"states": 3, "actions": 2, "d": 2, "radius_scale": 0.05, "rounds": 1000}
+def test_results_do_not_depend_on_the_width_of_chunks(monkeypatch):
+    options = SMALL | {"radius_scale": 0.05, "rounds": 1000}
     wide = sweep("mixture", seeds=130, **options)
+    monkeypatch.setattr("ucljax.sweeps.running.layout._FEW_SEEDS", 1)
     xr.testing.assert_equal(wide.sel(seed=slice(0, 7)), sweep("mixture", **options))
 
 
@@ -77,7 +87,7 @@ def test_results_do_not_depend_on_how_checkpoints_share_calls(monkeypatch, setti
 
     monkeypatch.setattr(chunks, "_step", counted)
     monkeypatch.setattr(chunks, "_CALL_SECONDS", 10.0)
-    options = {"states": 3, "actions": 2, "d": 2, "radius_scale": 0.001, "rounds": 900}
+    options = SMALL | {"radius_scale": 0.001, "rounds": 900}
     shared = sweep("mixture", **options)
     assert max(calls) > 1
     assert 0 < shared["covered"].mean() < 1
@@ -86,7 +96,7 @@ def test_results_do_not_depend_on_how_checkpoints_share_calls(monkeypatch, setti
 
 
 def test_instance_fixes_the_model_and_not_the_trajectory():
-    options = {"states": 3, "actions": 2, "d": 2, "radius_scale": 0.05}
+    options = SMALL | {"radius_scale": 0.05}
     fixed, own = sweep("mixture", instance=5, **options), sweep("mixture", **options)
     assert (fixed["smallest_gap"] == own["smallest_gap"].sel(seed=5)).all()
     assert len(np.unique(fixed["sweeps"][:, -1])) > 1
@@ -153,7 +163,15 @@ def test_bad_own_functions(capsys):
 
 
 def test_all_devices_are_used_and_agree(capsys, monkeypatch):
-    arguments = ["hard", "--d", "3", "--seeds", "16", "--rounds", "1000"]
+    arguments = [
+        "hard",
+        "--d",
+        "3",
+        "--seeds=16",
+        "--rounds=1000",
+        "--agent=mbie-eb",
+        "--gap=policy",
+    ]
     script = f"""
 import jax
 from ucljax.cli.main import main
@@ -176,7 +194,7 @@ assert used == set(jax.devices()) and len(used) == 3, used
 
 def test_faults_reach_python_callers_as_warnings():
     with pytest.warns(UserWarning, match="overflowed"):
-        assert not sweep("hard", d=3, levels=2)["ok"][:, -1].any()
+        assert not sweep("hard", d=3, levels=2, gap="policy")["ok"][:, -1].any()
 
 
 @pytest.mark.parametrize("call_cost", [0.001, 0.02])

@@ -210,7 +210,7 @@ def test_check_and_run_point_out_traps(capsys):
     arguments = ["gym:FrozenLake-v1", "--set", "episodic=absorb"]
     assert main(["check", *arguments]) == 0
     assert "trap in states 5, 7, 11, 12, 15" in capsys.readouterr().out
-    assert main(["run", *arguments, "--seeds", "1", "--rounds", "10"]) == 0
+    assert main(["run", *arguments, "--seeds=1", "--rounds=10", "--gap=policy"]) == 0
     assert "trap in states 5, 7, 11, 12, 15" in capsys.readouterr().err
 
 

@@ -49,6 +49,7 @@ def test_is_the_count_of_the_definition_with_intervals_that_cover():
     counts = np.asarray(jax.vmap(lambda key: by_definition(key, 2000))(keys(4096)))
     data = sweep(seeds=4096, rounds=2000)
     found = summary(data)
+    assert_array_equal(data["n_epsilon"][:32], sweep(rounds=2000)["n_epsilon"])  # narrower batches
     mean, error = found.curves["n_epsilon"].value[-1], found.error("n_epsilon")
     assert (abs(mean - counts.mean(0)) < 3.5 * np.hypot(error, counts.std(0) / 64)).all()
     assert (mean > 1.3 * found.average("mistakes")).all()

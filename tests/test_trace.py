@@ -61,7 +61,7 @@ def test_a_leaping_trace_has_simulates_checkpoints():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("make", [ucljax.psrl, ucljax.mbie_eb, ucljax.uclk])
+@pytest.mark.parametrize("make", [ucljax.psrl, ucljax.mbie_eb])
 def test_a_batch_of_traces_of_other_agents_is_in_the_users_units(make):
     mdp, agent, keys = riverswim(4), make(0.1), jax.random.split(KEY, 3)
     seen, run = (

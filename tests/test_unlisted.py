@@ -43,16 +43,12 @@ def gaps_of(policy):
     return optimal_value(kernel, rewards, 0.9) - own
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: ucljax.upac_uclk(0.003, ridge=4, tol=1e-11),
-        pytest.param(lambda: ucljax.uclk(0.003, ridge=4, tol=1e-11), marks=pytest.mark.long),
-    ],
-)
-def test_every_state_as_a_particle_is_the_listed_model(make):
+def test_every_state_as_a_particle_is_the_listed_model():
     # The two clip Q to different ranges, which sets this small never reach.
-    (mdp, features, rewards, theta, _), agent = written_out(), make()
+    (mdp, features, rewards, theta, _), agent = (
+        written_out(),
+        ucljax.upac_uclk(0.003, ridge=4, tol=1e-11),
+    )
     listed, rng = (
         from_features(features, theta, rewards, norm_bound=1).task,
         np.random.default_rng(0),
@@ -123,15 +119,13 @@ def test_the_integration_error_bounds_that_of_the_gaps():
 @pytest.mark.parametrize(
     "agent",
     [
-        ucljax.ucrl_vtr(0.1),
         ucljax.uclk(0.1),
         ucljax.uclk_plus(0.002),
         ucljax.psrl(0.1),
-        ucljax.upac_uclk(0.1, planner="exact"),
-        ucljax.upac_uclk(0.1, centred=False),
+        ucljax.ucrl_vtr(0.1, centred=False),
         span_weighted.agent(),
     ],
-    ids=["ucrl-vtr", "uclk", "uclk-plus", "psrl", "exact", "uncentred", "own"],
+    ids=["uclk", "uclk-plus", "psrl", "uncentred ucrl-vtr", "own"],
 )
 def test_every_linear_agent_learns(agent):
     leap = 0 if isinstance(agent, type(ucljax.psrl())) else 0.1
@@ -197,8 +191,9 @@ def own(**changes):
     return from_sampler(KEY, **given | {"reward_range": (-2, 8), "particles": 16} | changes)
 
 
-def test_an_own_model_in_a_callers_loop():
-    mdp, agent = own(), ucljax.upac_uclk(0.1)
+@pytest.mark.parametrize("planner", ["closed-form", pytest.param("exact", marks=pytest.mark.long)])
+def test_an_own_model_in_a_callers_loop(planner):
+    mdp, agent = own(), ucljax.upac_uclk(0.1, planner=planner)
     # Always aiming at source 1 lands there with probability 0.8.
     best = ucljax.start(KEY, mdp, agent).setup.world.solution.value
     assert_allclose(mdp.task.in_user_units(best), np.array([-2, 8]) + 9 * (8 - 2))

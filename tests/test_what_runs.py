@@ -158,9 +158,8 @@ def test_cost_follows_the_cells_and_not_the_product_of_their_options(tmp_path):
 
 
 def test_the_terminal_and_the_page_agree(tmp_path, capsys):
-    (line,) = run_json(
-        capsys, "hard", "--d=3", "--seeds=8", "--rounds=100", "--levels=2", "--out", tmp_path
-    )
+    options = ["--d=3", "--seeds=8", "--rounds=100", "--levels=2", "--gap=policy"]
+    (line,) = run_json(capsys, "hard", *options, "--out", tmp_path)
     found = ucljax.report.statistics(ucljax.load(tmp_path), epsilon=0.01)
     (cell,) = found["cells"]
     assert cell["mistakes"]["value"] == line["mean_mistakes"][0]

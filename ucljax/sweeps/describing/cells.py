@@ -138,12 +138,12 @@ class Cell:
 
     def models(self, seeds: Integer[np.ndarray, " N"]) -> MDP:
         """The batch of models that these seeds meet."""
-        keys, _ = seed_keys(seeds if self.instance is None else np.full_like(seeds, self.instance))
+        seeds = seeds if self.instance is None else np.full_like(seeds, self.instance)
+        keys, _ = seed_keys(seeds)
         if self._traced_outline is not None:
             return jax.vmap(self.model)(keys)
-        if self.instance is None:
-            return stack([self.model(key) for key in keys])
-        return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], len(seeds), 0), self.model(keys[0]))
+        _, first, rows = np.unique(seeds, return_index=True, return_inverse=True)
+        return jax.tree.map(lambda leaf: leaf[rows], stack([self.model(keys[i]) for i in first]))
 
 
 def listed_cells(study: Study, particles: Any = None) -> list[Cell]:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Integer
 from ucljax.agents.protocol import Agent
 from ucljax.core.forms import in_lockstep
 from ucljax.mdp.model import MDP
-from ucljax.simulation.carry import Carry, start
+from ucljax.simulation.carry import DEFAULT_EPSILONS, Carry, start
 from ucljax.simulation.ladder import checkpoints, is_rung
 from ucljax.simulation.rollouts import THEOREM, Rollout
 from ucljax.simulation.run import climb
@@ -78,7 +78,9 @@ def start_batch(
 
 def start_arguments(cell: Cell) -> tuple[Agent[Any], np.ndarray, float | None, Rollout | None]:
     """The arguments of `start_batch` that a cell fixes."""
-    return cell.agent(), np.array(cell.epsilons), cell.leap or None, cell.rollout
+    # A short list is repeated, so that it shares the default's program.
+    epsilons = np.resize(cell.epsilons, max(len(cell.epsilons), len(DEFAULT_EPSILONS)))
+    return cell.agent(), epsilons, cell.leap or None, cell.rollout
 
 
 def _climb_batch(setup: Setup, progress: Progress, *rest: Any) -> Any:
@@ -243,8 +245,12 @@ class _Batch:
         return moved, self.gathered(runs)
 
 
-def _record(part: Part, window: list[int], run: Arrays) -> None:
-    fields = {name: rows for name, rows in run.items() if rows is not None}
+def _record(part: Part, window: list[int], run: Arrays, epsilons: int) -> None:
+    fields = {
+        name: rows[..., :epsilons] if "epsilon" in MEASUREMENTS[name].dims else rows
+        for name, rows in run.items()
+        if rows is not None
+    }
     for row, checkpoint in enumerate(window):
         part.measured.setdefault(checkpoint, {k: rows[:, row].copy() for k, rows in fields.items()})
 
@@ -295,7 +301,7 @@ def play(
         most = int(np.max(sweeps - swept)) if arrived else pace.sweeps
         pace.note(time.perf_counter() - began, most)
         if arrived:
-            _record(part, window, run)
+            _record(part, window, run, len(cell.epsilons))
             del ahead[: len(window)]
         elif len(window) > 1:  # seeds must not part at a checkpoint, so this call is void
             pace.rows = 1
