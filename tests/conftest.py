@@ -14,29 +14,51 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
 
 # Further cases of what has a quicker test. Each compiles for 10 to 40 s.
-# So do the cases in test_lockstep.py, of which those of UPAC-UCLK stay.
+# So do the cases in test_lockstep.py, of which one stays.
 LONG = (
     "test_a_carry_that_does_not_fit_is_replayed_whole[version-0.05]",
-    "test_all_devices_are_used_and_agree",
-    "test_every_agent_agrees[upac-uclk-0.1]",
-    "test_gaps_are_those_of_the_listed_model",
-    "test_leaps_close_to_round_by_round[uclk-plus]",
-    "test_the_integration_error_bounds_that_of_the_gaps",
-    "test_the_tutorial",
+    "test_a_killed_worker_changes_no_result",
+    "test_a_run_equals_one_on_the_plain_layout[unknown-closed-form-options0]",
+    "test_a_run_is_one_operation[0.1-closed-form]",
     "test_a_run_stopped_midway_goes_on_exactly[15]",
+    "test_a_store_keeps_its_particles_and_names_the_error",
+    "test_a_sweep_gives_the_distance",
+    "test_a_sweep_probes_the_policy_run_and_extends",
+    "test_a_truncated_cache_is_mended_and_any_encoding_gets_the_table",
     "test_agrees_with_numpy_past_the_unrolled_sizes[140]",
     "test_agrees_with_the_compiled_loop[2-4-3-0.8-0.2]",
+    "test_all_devices_are_used_and_agree",
     "test_bias_is_within_its_bound[0.1-hard]",
     "test_bias_is_within_its_bound[1.0-hard]",
     "test_blocks_equal_dense_storage[options1]",
+    "test_check_and_run_point_out_traps",
+    "test_every_agent_agrees[upac-uclk-0.1]",
+    "test_every_state_as_a_particle_is_the_listed_model",
+    "test_float32_runs",
+    "test_gaps_are_those_of_the_listed_model",
+    "test_is_the_count_of_the_definition_with_intervals_that_cover",
+    "test_leaps_close_to_round_by_round[mbie-eb]",
+    "test_leaps_close_to_round_by_round[uclk-plus]",
     "test_leaps_close_to_round_by_round[uclk]",
     "test_leaps_close_to_round_by_round[ucrl-vtr]",
+    "test_no_plan_is_left_unconverged[FrozenLake]",
     "test_no_plan_is_left_unconverged[sixarms]",
     "test_nothing_to_learn_gives_no_mistakes[sizes2]",
-    "test_one_level_is_ucrl_vtr[0]",
+    "test_one_level_is_ucrl_vtr[0.02]",
+    "test_own_agent",
+    "test_padded_cells_equal_unpadded_ones",
     "test_padding_changes_no_result[False]",
+    "test_partials_of_one_function_are_different_agents",
+    "test_programs_are_cached_privately",
     "test_sparse_equals_dense[0.1]",
     "test_ten_to_the_14_rounds_stay_exact_and_covered[hard]",
+    "test_the_bias_of_walked_epochs_is_within_the_same_bound[hard]",
+    "test_the_command_names_the_noise",
+    "test_the_envelope_of_an_independent_prototype[0.0005-1330000000.0]",
+    "test_the_envelope_of_an_independent_prototype[0.005-14800000.0]",
+    "test_the_envelope_of_an_independent_prototype[0.05-158000.0]",
+    "test_the_integration_error_bounds_that_of_the_gaps",
+    "test_the_tutorial",
 )
 
 
@@ -45,12 +67,26 @@ def pytest_itemcollected(item):
         item.add_marker("long")
 
 
+def pytest_runtest_logfinish():
+    # JAX's caches grow to gigabytes, which every full collection would otherwise go through.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def optimised():
+    """XLA's default optimisations, for a test that runs for longer than it compiles."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_program_cache(tmp_path_factory):
-    """One cache of compiled programs for all workers and subprocesses of this test run."""
+    """One cache of compiled programs for all workers and subprocesses, unless one is given."""
     root = tmp_path_factory.getbasetemp()
     folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "programs"
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-    jax.config.update("jax_compilation_cache_dir", str(folder))
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+    jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     compilation_cache.reset_cache()

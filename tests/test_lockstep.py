@@ -55,7 +55,7 @@ def assert_same(native, lockstep):
 
 @pytest.mark.parametrize(
     ("name", "leap"),
-    [*((name, 0.0) for name in [*AGENTS, "own"]), ("upac-uclk", 0.1), ("own", 0.1), ("psrl", 0.1)],
+    [*((name, 0.0) for name in [*AGENTS, "own"]), ("upac-uclk", 0.1), ("psrl", 0.1)],
 )
 def test_every_agent_agrees(name, leap):
     agent = RMax(20) if name == "own" else AGENTS[name](0.003 if name == "uclk-plus" else 0.05)

@@ -218,7 +218,7 @@ def test_files(capsys, tmp_path, arrays):
 
 def test_running_a_file_and_changing_it(capsys, tmp_path):
     path = tmp_path / "model.npz"
-    arguments = (path, "--seeds", 2, "--rounds", 100, "--out", tmp_path / "results")
+    arguments = (path, "--seeds", 2, "--rounds", 100, "--gap=policy", "--out", tmp_path / "results")
     np.savez(path, features=FEATURES, theta=THETA, rewards=100 * REWARDS)
     assert main(["run", *map(str, arguments)]) == 0
     assert "norm_bound=1" in capsys.readouterr().err

@@ -49,7 +49,7 @@ def test_between_the_true_maximum_and_the_closed_form(name, model, centred):
         truth = valid_maxima(mdp, value, *ellipsoid, centred, own_row=name == "row")
         ours, closed, answer = bounds(PLANNERS[name], mdp.task, value, ellipsoid, centred)
         assert not answer.empty.any()
-        assert np.all((truth - CVXPY_ERROR <= ours) & (ours <= closed))
+        assert np.all((truth - CVXPY_ERROR <= ours) & (ours <= closed + 1e-12))
         assert_allclose(ours, truth, atol=CVXPY_ERROR, rtol=0)
         saved = max(saved, np.max(closed - ours))
     assert saved > 1

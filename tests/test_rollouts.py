@@ -39,6 +39,7 @@ def enumerated(agent, kernel, s, depth):
     return total
 
 
+@pytest.mark.usefixtures("optimised")
 def test_equals_exact_enumeration():
     kernel, rollout = transitions_of(MDP), ucljax.Rollout(forks=20_000, bias=0.01)
     best = optimal_value(kernel, np.asarray(MDP.task.rewards), GAMMA)

@@ -18,6 +18,8 @@ from ucljax.simulation import draws, excursions, leaps
 from ucljax.simulation.bisection import bisect
 from ucljax.simulation.chains import Path, cumulative, walk
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 CHAINS = {
     "mixing": [[0.2, 0.5, 0.3], [0.6, 0.1, 0.3], [0.3, 0.3, 0.4]],
     "periodic": [[0, 1, 0], [0.3, 0, 0.7], [0, 1, 0]],

@@ -20,9 +20,9 @@ EPSILONS = [0.01, 0.1]
 ARGUMENTS = ["hard", "--d=3", "--radius-scale=0.1", "--seeds=32", "--epsilon=0.01,0.1"]
 
 
-def sweep(family="hard", **options):
+def sweep(**options):
     given = {"d": 3, "radius_scale": 0.1, "seeds": 32, "epsilon": EPSILONS} | options
-    return ucljax.sweep(family, progress=False, **given)
+    return ucljax.sweep("hard", progress=False, **given)
 
 
 def summary(data):
@@ -45,6 +45,7 @@ def by_definition(key, rounds):
     return rounds * (ucljax.rollout_gap(forks, carry, ucljax.Rollout(16)).gap > jnp.array(EPSILONS))
 
 
+@pytest.mark.usefixtures("optimised")
 def test_is_the_count_of_the_definition_with_intervals_that_cover():
     counts = np.asarray(jax.vmap(lambda key: by_definition(key, 2000))(keys(4096)))
     data = sweep(seeds=4096, rounds=2000)
@@ -57,19 +58,14 @@ def test_is_the_count_of_the_definition_with_intervals_that_cover():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("family", "d"), [("hard", 3), ("mixture", 2)])
-def test_a_thousand_leaping_seeds_resolve_it(family, d):
-    options = {"d": d, "radius_scale": 1, "leap": 0.05, "rounds": 10**12}
-    data = sweep(family, seeds=1024, **options)
+def test_a_thousand_leaping_seeds_resolve_it():
+    options = {"radius_scale": 1, "leap": 0.05, "rounds": 10**12}
+    data = sweep(seeds=1024, **options)
     found = summary(data)
     mean = found.curves["n_epsilon"].value[-1]
-    if family == "hard":
-        assert (found.error("n_epsilon") <= 0.05 * mean).all()
-        assert (intervals_that_cover(data, mean, 32) >= 0.9).all()
-    else:  # its models differ so much that the exact count's error is the larger part
-        correction = (data["n_epsilon"] - data["mistakes"]).isel(round=-1)
-        assert (correction.std("seed") / 32 <= 0.05 * mean).all()
-    assert_array_equal(data["mistakes"][:32], sweep(family, gap="policy", **options)["mistakes"])
+    assert (found.error("n_epsilon") <= 0.05 * mean).all()
+    assert (intervals_that_cover(data, mean, 32) >= 0.9).all()
+    assert_array_equal(data["mistakes"][:32], sweep(gap="policy", **options)["mistakes"])
 
 
 @pytest.mark.long

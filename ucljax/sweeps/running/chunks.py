@@ -33,8 +33,12 @@ _WINDOW = 12  # checkpoints in one call: early ones lie so close that calls woul
 _SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
 _ROWS = 3072  # of measurements that one call returns, over all seeds
 LARGE_CARRY = 2**24  # bytes of a seed, from which a copy costs more than a call per checkpoint
-# The loops are short and unrolled by hand. LLVM's higher levels only make them longer and slower.
-_CPU = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
+_CPU = {
+    "xla_backend_optimization_level": 1,  # the loops are short, and unrolled by hand
+    "xla_cpu_prefer_vector_width": 512,
+    # With YNNPACK's sums, memory grows by a megabyte a sweep until the call ends.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
+}
 _ANCHOR = "probes.anchor."
 
 
