@@ -19,6 +19,7 @@ from ucljax.mdp.model import MDP
 ELIMINATION_STATES = 64
 DENSE_STATES = 512
 
+_TERMS = 4  # of a series, between two tests of its end
 _CANDIDATES = 200  # for the smallest gap of a model past `ELIMINATION_STATES`
 
 
@@ -93,11 +94,14 @@ def discounted_sum(
     # The terms shrink by γ, so what is left out is at most H times the last one.
     enough = 0.01 * precision_of(chain.dtype).negligible * (1 - gamma)
 
-    def add_term(series: tuple[Array, Array]) -> tuple[Array, Array]:
-        term = stored(_expectation(weights, reached, series[1]))
-        return series[0] + term, term
+    def add_terms(series: tuple[Array, Array]) -> tuple[Array, Array]:
+        summed, term = series
+        for _ in range(_TERMS):
+            term = stored(_expectation(weights, reached, term))
+            summed += term
+        return summed, term
 
-    return lax.while_loop(lambda series: jnp.any(series[1] > enough), add_term, (earned, earned))[0]
+    return lax.while_loop(lambda now: jnp.any(now[1] > enough), add_terms, (earned, earned))[0]
 
 
 def policy_gaps(solution: Solution, policy: Integer[Array, " S"]) -> Float[Array, " S"]:
