@@ -59,6 +59,7 @@ SPEED = [
 OTHERS = [
     release.release,
     release.slow_cases,
+    release.stored_sweeps,
     release.waiting,
     sweeps.forecasts,
     gpu.kernels,

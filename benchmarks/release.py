@@ -34,6 +34,11 @@ SHORT_CASES = [
     "mixture --seeds 16 --rounds 1000",
     "mixture --seeds 16 --rounds 1000 --leap 0.05",
 ]
+STORED_CASES = [
+    "mixture --radius-scale 0.1 --seeds 1024 --out OUT",
+    "mixture --seeds 50000 --rounds 100 --out OUT",
+    "mixture --radius-scale 0.1 --seeds 1024 --dry-run",
+]
 
 
 @contextlib.contextmanager
@@ -48,7 +53,9 @@ def released():
 def measured(folder, case, cache):
     """One `ucljax run` of the version in `folder`, with its programs cached in `cache`."""
     environment = {"PYTHONPATH": str(folder), "JAX_COMPILATION_CACHE_DIR": str(cache)}
-    seconds, peak, (line,) = command(*case.split(), cwd=folder, env=os.environ | environment)
+    with tempfile.TemporaryDirectory() as out:
+        arguments = [out if word == "OUT" else word for word in case.split()]
+        seconds, peak, (line,) = command(*arguments, cwd=folder, env=os.environ | environment)
     return line | {"seconds": seconds, "MB": peak / 1e6}
 
 
@@ -82,6 +89,14 @@ def slow_cases(repeats):
                 "peak MB": peaks[0],
                 "the release's": peaks[1],
             }
+
+
+def stored_sweeps(repeats):
+    """Whole commands with cached programs, from start to exit, over the release's."""
+    with released() as old:
+        for case, both in compared(STORED_CASES, 1 + repeats, old):
+            seconds, peaks = ([turns[1:] for turns in both(name)] for name in ("seconds", "MB"))
+            yield {"ucljax run": case, "time": ratios(*seconds), "peak memory": ratios(*peaks)}
 
 
 def waiting(repeats):
