@@ -1,14 +1,21 @@
+import dataclasses
 import gc
 import os
+from unittest import mock
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from ucljax.sweeps.running import layout
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers and subprocesses share a GPU
+
 # Most tests play a few rounds of a large program, so LLVM's optimiser would cost more than it
-# saves. Sweeps set their own level, and so does `helpers.batch`.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-jax.config.update("jax_disable_most_optimizations", True)
+# saves. Sweeps set their own level, and so does `helpers.batch`. A GPU is checked as it is used.
+UNOPTIMISED = jax.default_backend() == "cpu"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(UNOPTIMISED))
+jax.config.update("jax_disable_most_optimizations", UNOPTIMISED)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
@@ -78,7 +85,21 @@ def optimised():
     """XLA's default optimisations, for a test that runs for longer than it compiles."""
     jax.config.update("jax_disable_most_optimizations", False)
     yield
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", UNOPTIMISED)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_widths():
+    """Small sweeps on a CPU get idle lanes, so that those with unequal seeds share a program."""
+    fitted = layout.fitted
+
+    def widened(chunks, size, workers, hardware):
+        least = 16 if size.memory <= 2**20 else 1
+        chunks = [dataclasses.replace(chunk, width=max(chunk.width, least)) for chunk in chunks]
+        return fitted(chunks, size, workers, hardware)
+
+    with mock.patch.object(layout, "fitted", widened):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

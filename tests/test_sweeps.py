@@ -19,6 +19,7 @@ from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running import chunks
 from ucljax.sweeps.running.chunks import Chunk
 from ucljax.sweeps.running.job import open_job
+from ucljax.sweeps.running.layout import fitted
 from ucljax.sweeps.running.timing import Trial, seconds_per_seed
 
 sweep = functools.partial(ucljax.sweep, seeds=8, rounds=100, progress=False)
@@ -54,12 +55,12 @@ def test_many_d_share_few_programs():
         assert all(0 <= cell.pad_to - cell.options["d"] < 4 for cell in job.cells)
 
 
-def test_few_seeds_and_few_epsilons_share_the_defaults_program():
+def test_few_epsilons_share_the_defaults_program():
     def programs(**options):
         with open_job(Study.parse({"family": "hard", "d": 3, **options}), dry=True) as job:
             return job.programs().keys()
 
-    assert programs(seeds=1, epsilon=[0.1, 1]) == programs(seeds=16) != programs(seeds=10**6)
+    assert programs(epsilon=[0.1, 1]) == programs() != programs(epsilon=list(range(1, 20)))
 
 
 def test_padded_cells_equal_unpadded_ones(monkeypatch):
@@ -73,7 +74,7 @@ def test_padded_cells_equal_unpadded_ones(monkeypatch):
 def test_results_do_not_depend_on_the_width_of_chunks(monkeypatch):
     options = SMALL | {"radius_scale": 0.05, "rounds": 1000}
     wide = sweep("mixture", seeds=130, **options)
-    monkeypatch.setattr("ucljax.sweeps.running.layout._FEW_SEEDS", 1)
+    monkeypatch.setattr("ucljax.sweeps.running.layout.fitted", fitted)  # without idle lanes
     xr.testing.assert_equal(wide.sel(seed=slice(0, 7)), sweep("mixture", **options))
 
 

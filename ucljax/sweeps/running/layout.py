@@ -21,7 +21,6 @@ _SMALL_MODEL = 2**20  # bytes: unless it is a table, its run is small too
 _COPIES = 4  # of a carry: the model as drawn, a call's input and output, and its scratch space
 _PART_BYTES = 2**26
 _PART_SEEDS = 256
-_FEW_SEEDS, _SMALL_RUN = 16, 2**20  # idle lanes of so many bytes cost less than another program
 _ACCELERATOR_PARTS = 4  # times larger, so that few files fill a device
 _ACCELERATOR_WIDTH = 2**16
 _PARTS_PER_WORKER = 8  # so that workers finish together
@@ -141,8 +140,8 @@ def part_width(study: Study, cells: int, size: Footprint, workers: int, hardware
 def fitted(chunks: list[Chunk], size: Footprint, workers: int, hardware: Hardware) -> list[Chunk]:
     """One cell's chunks, regrouped for the hardware at hand, whichever began the store."""
     if not hardware.accelerated:
-        most, least = _cpu_width(size, hardware), _FEW_SEEDS if size.memory <= _SMALL_RUN else 1
-        return [dataclasses.replace(c, width=min(max(c.width, least), most)) for c in chunks]
+        most = _cpu_width(size, hardware)
+        return [dataclasses.replace(chunk, width=min(chunk.width, most)) for chunk in chunks]
     share = -(-sum(len(chunk.seeds) for chunk in chunks) // workers)
     most = min(2 * share - 1, _ACCELERATOR_WIDTH, hardware.memory // 2 // size.memory)
     groups: list[list[range]] = []
