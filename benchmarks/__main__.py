@@ -124,6 +124,8 @@ def main(arguments=None):
     if jax.default_backend() != options.device:
         parser.exit(2, "JAX finds no GPU, so nothing was run. It needs a CUDA build of JAX.\n")
     jax.config.update("jax_enable_x64", True)
+    os.environ["JAX_DEFAULT_DEVICE"] = options.device  # or a sweep would choose its own
+    jax.config.update("jax_default_device", options.device)
     if options.check:
         tests = [
             sys.executable,

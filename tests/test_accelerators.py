@@ -140,6 +140,53 @@ def test_a_store_begun_on_a_large_gpu_fits_a_small_one(monkeypatch, tmp_path, wi
     assert len(list(tmp_path.glob("parts/*/*"))) == 1
 
 
+MANY = {"family": "mixture", "seeds": 8192, "gap": "policy"}
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The default device of a machine with four cores."""
+    monkeypatch.setattr(devices, "current_device", lambda: "card")
+    monkeypatch.setattr(devices.joblib, "cpu_count", lambda: 4)
+    with jax.default_device(None):
+        yield "card"
+
+
+@pytest.mark.parametrize(
+    ("options", "suits"),
+    [
+        ({}, True),
+        ({"rounds": "auto", "leap": 0}, True),
+        ({"shard": "0/2", "out": "results"}, True),
+        ({"shard": "0/3", "out": "results"}, False),
+        ({"seeds": 4095}, False),
+        ({"gap": "theorem"}, False),
+        ({"rounds": "auto"}, False),
+        ({"cell": [{"d": 2}, {"leap": 0.05}]}, False),
+        ({"device": "CPU"}, False),
+    ],
+)
+def test_only_many_even_seeds_go_to_a_gpu(card, options, suits):
+    chosen = devices.device_for(Study.parse(MANY | options))
+    assert chosen == (card if suits else jax.devices("cpu")[0])
+
+
+def test_a_callers_default_device_is_kept(card):
+    with jax.default_device(jax.devices()[0]):
+        assert devices.device_for(Study.parse({"family": "hard", "seeds": 1})) == card
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="there is a GPU")
+def test_a_missing_gpu_is_refused_before_anything_is_stored(tmp_path, capsys):
+    assert main(["run", "hard", "--device", "gpu", "--out", str(tmp_path / "results")]) == 2
+    assert "finds no GPU" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_familys_own_option_may_be_called_device():
+    assert Study.parse({"family": "own:family", "set": {"device": 3}}).lists() == {"device": (3,)}
+
+
 def test_each_gpu_has_one_program_at_a_time(monkeypatch):
     fake_gpu(monkeypatch)
     monkeypatch.setattr(devices, "worker_devices", lambda: ["first", "second"])

@@ -44,7 +44,7 @@ def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any
         study = study.model_copy(update={"out": Path(f"results-{name}")})
     allow_local_modules(source)
     cache_programs()
-    if study.ray and not dry_run:
+    if study.device == "cpu" or (study.ray and not dry_run):
         leave_accelerators_alone()
 
     from ucljax.cli import tables

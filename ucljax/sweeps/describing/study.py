@@ -18,7 +18,7 @@ MAX_CELLS = 10_000
 MAX_RUNS = 10**7
 
 # Options that are also free for a user's own family or agent to take, under `set`.
-SHARED = {"bits", "sources", "particles", "support", "misspecification", "max_rounds"}
+SHARED = {"bits", "sources", "particles", "support", "misspecification", "max_rounds", "device"}
 
 Item = TypeVar("Item")
 Scalar = bool | int | float | str
@@ -225,6 +225,9 @@ class Study(Axes):
     dtype: Annotated[Literal["float64", "float32"], BeforeValidator(_name)] = _option(
         "run", "float64 or float32 (float64)", "float64"
     )
+    device: Annotated[Literal["auto", "cpu", "gpu"], BeforeValidator(_name)] = _option(
+        "run", "cpu, gpu, or auto (default): a GPU only for the jobs that suit it", "auto"
+    )
     out: Path | None = _option("output", "a folder to store, resume or extend results in")
     carries: bool = _option("output", "false saves disk, but more rounds then replay (true)", True)
     shard: Annotated[tuple[int, int], BeforeValidator(_shard)] | None = _option(
@@ -266,6 +269,8 @@ class Study(Axes):
             raise ValueError("max-rounds needs rounds = auto")
         if self.shard and self.until_settled:
             raise ValueError("a shard sees too few seeds for rounds = auto; give a number")
+        if self.ray and self.device != "auto":
+            raise ValueError("device cannot be chosen with ray, which uses the cluster's GPUs")
         if self.shard and not self.out:
             raise ValueError("shard needs out, the store that all shards write to")
         return self

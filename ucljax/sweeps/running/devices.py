@@ -11,6 +11,9 @@ import psutil
 
 import ucljax
 from ucljax.core.forms import LOCKSTEP, NATIVE, form
+from ucljax.sweeps.describing.study import Study
+
+_SEEDS_PER_CORE = 1024  # with fewer in a cell, the cores finish before a GPU does
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,28 @@ def current_device() -> jax.Device:
 def is_accelerator(device: jax.Device) -> bool:
     """Whether seeds run in lockstep there."""
     return device.platform != "cpu"
+
+
+def suits_an_accelerator(study: Study) -> bool:
+    """Whether seeds are many, and work evenly: at epochs and probes, all wait for the slowest."""
+    leaps = (grid.get("leap", [study.until_settled]) for grid in study.grids())
+    seeds = study.seeds / (study.shard or (0, 1))[1]
+    even = study.gap == "policy" and not any(map(any, leaps))
+    return even and seeds >= _SEEDS_PER_CORE * joblib.cpu_count()
+
+
+def device_for(study: Study) -> jax.Device:
+    """The first device of the kind that a study runs on. JAX's own settings overrule `auto`."""
+    settings = jax.config.values
+    fixed = settings["jax_default_device"] or "cpu" not in (settings["jax_platforms"] or "cpu")
+    if study.device == "auto" and (fixed or suits_an_accelerator(study)):
+        return current_device()
+    kind = "gpu" if study.device == "gpu" else "cpu"
+    try:
+        return jax.local_devices(backend=kind)[0]
+    except RuntimeError as error:
+        remedy = 'install "ucljax[cuda]", and unset' if kind == "gpu" else "unset"
+        raise ValueError(f"JAX finds no {kind.upper()}: {remedy} JAX_PLATFORMS") from error
 
 
 def host_memory(root: Path = Path("/")) -> int:

@@ -272,6 +272,7 @@ def open_job(study: Study, *, dry: bool = False) -> Iterator[Job]:
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
             pool = stack.enter_context(ray_pool(study.ray))
         else:
+            stack.enter_context(jax.default_device(devices.device_for(study)))
             pool = LocalPool()
         folder = study.out or Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="ucljax-"))
