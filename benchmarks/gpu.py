@@ -22,7 +22,8 @@ def peers(repeats):
     ours, line = rates(repeats, "mixture", radius_scale=0.1, seeds=seeds, rounds=rounds, tol=1e-4)
     loop = [loop_rate(1024, rounds, cores=2) for _ in range(repeats)]
     flat = jax.jit(lambda batch: flat_tick.run(*batch, rounds, 0.9, 0.1, 1e-4))
-    batch = flat_tick.first_batch(seeds, 8, 4, 8, 0.9, 16)
+    few = seeds // 8  # it waits for its slowest seed, so more seeds only slow it down
+    batch = flat_tick.first_batch(few, 8, 4, 8, 0.9, 16)
     compiled = flat.lower(batch).compile()
     taken = [seconds(compiled, batch) for _ in range(repeats)]
     yield {
@@ -30,7 +31,7 @@ def peers(repeats):
         "rounds": rounds,
         "ucljax, rounds/s": ours,
         "over the loop": ratios(ours, loop),
-        "over the flat tick": ratios(ours, ratios(seeds * rounds, taken)),
+        "over the flat tick": ratios(ours, ratios(few * rounds, taken)),
         "warm-up, s": line["compile_seconds"],
     }
 
