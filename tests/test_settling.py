@@ -11,6 +11,7 @@ import ucljax
 from tests.helpers import KEY, refusal, run_json
 from tests.test_theorems_count import ARGUMENTS, summary, sweep
 from ucljax.cli.main import main
+from ucljax.sweeps.settling import flat
 
 LEAPING = ["upac-uclk", "uclk", "uclk-plus", "ucrl-vtr", "mbie-eb"]
 
@@ -82,6 +83,12 @@ def test_a_count_is_open_until_a_rare_state_has_been_met():
     waits = data["suboptimal"].isel(round=-1) / 1e9
     assert abs(waits.mean() - 1) < 3.5 / 8
     assert 0.5 < waits.std() < 1.6
+
+
+def test_one_quiet_decade_settles_nothing():
+    rounds = 10 ** np.arange(7)
+    totals = np.array([1.0, 10, 100, 100, 400, 400, 400])
+    assert flat(totals, rounds).tolist() == [False] * 6 + [True]
 
 
 def test_auto_leaps_until_counts_settle_and_resumes(tmp_path, capsys):

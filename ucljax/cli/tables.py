@@ -173,8 +173,8 @@ def _notes(summaries: list[Summary]) -> list[str]:
         ),
         "In brackets: the count if every rollout within two standard errors of ε is decided one "
         "way, or the other.": "mean_mistakes_low" in summaries[0],
-        "≥ marks a lower bound: the count still grew by 1% in the last decade of rounds, or some "
-        "seed still has that much to learn.": not all(
+        "≥ marks a lower bound: the count still grew by 1% in the last decade of rounds or by 5% "
+        "in the last two, or some seed still has that much to learn.": not all(
             all(summary["settled"]) and summary["suboptimal_settled"] for summary in summaries
         ),
     }

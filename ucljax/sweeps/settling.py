@@ -8,25 +8,29 @@ import math
 
 import numpy as np
 
-_GROWTH = 0.01
+GROWTH = {10: 0.01, 100: 0.05}  # the most that a total may gain over so many times the rounds
 
 
-def decade_before(rounds: np.ndarray) -> np.ndarray:
-    """For each round, the index of the last that is a decade or more before it; else -1."""
-    return np.searchsorted(10 * rounds, rounds, side="right") - 1
+def before(rounds: np.ndarray, factor: int = 10) -> np.ndarray:
+    """For each round, the index of the last that is at most 1/`factor` of it; else -1."""
+    return np.searchsorted(factor * rounds, rounds, side="right") - 1
 
 
-def steady(final: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """Whether a total has grown by under 1%."""
-    return (final == earlier) | (final < (1 + _GROWTH) * earlier)
+def steady(final: np.ndarray, earlier: np.ndarray, factor: int = 10) -> np.ndarray:
+    """Whether a total has grown little in `factor` times the rounds."""
+    return (final == earlier) | (final < (1 + GROWTH[factor]) * earlier)
 
 
 def flat(totals: np.ndarray, rounds: np.ndarray) -> np.ndarray:
-    """Whether a total was steady over the decade up to each round."""
-    before = decade_before(rounds)
-    earlier = totals[before]
-    earlier[before < 0] = math.nan
-    return steady(totals, earlier)
+    """Whether a total was steady up to each round. One quiet decade can be a lull."""
+
+    def over(factor: int) -> np.ndarray:
+        indices = before(rounds, factor)
+        earlier = totals[indices]
+        earlier[indices < 0] = math.nan
+        return steady(totals, earlier, factor)
+
+    return np.logical_and.reduce([over(factor) for factor in GROWTH])
 
 
 def still_to_learn(

@@ -283,7 +283,7 @@ def reduced(data: Mapping[str, Any], options: Options, entry: StoredCell | None)
         powers[1:] = math.nan
     flat_regret = settling.flat(sums[_exact(sums, "regret")][1], rounds[columns])
     sums |= {_LEVELS: _sums(data[_LEVELS], rows)} if _LEVELS in data else {}
-    earlier = columns[settling.decade_before(rounds[columns])[-1]]
+    earlier = columns[settling.before(rounds[columns])[-1]]
     wanted = sum((seeds >= a) & (seeds < b) for a, b, _ in entry.spans) if entry else rows
     return Cell(
         options=options,

@@ -9,7 +9,7 @@ from ucljax.jsonable import plain
 from ucljax.mdp.sources import ROUNDS_PER_PARTICLE
 from ucljax.simulation.ladder import checkpoints
 from ucljax.simulation.rollouts import THEOREM
-from ucljax.sweeps import summary
+from ucljax.sweeps import settling, summary
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.measurements import MEASUREMENTS
 from ucljax.sweeps.running.devices import simulating
@@ -21,10 +21,12 @@ _SETTINGS = {"instance", "tol", "seeds", "first_seed", "rounds", "gap", "dtype"}
 
 
 def _finished(job: Job, cell: Cell, entry: StoredCell) -> dict[str, Any]:
-    """The variables of the study's finished seeds, in round one, its last, and a decade before."""
+    """The variables of the study's finished seeds, in the rounds that tell if they settled."""
     last, wanted = job.study.rounds, job.study.seed_range
     table: dict[str, Any] = {}
-    rounds = sorted({1, *[c for c in checkpoints(last) if 10 * c <= last][-1:], last})
+    ladder = np.array(checkpoints(last))
+    earlier = (int(ladder[settling.before(ladder, factor)[-1]]) for factor in settling.GROWTH)
+    rounds = sorted({1, *earlier, last})
     for seeds, _ in entry.parts(wanted):
         measured = job.store.read_part(entry.name, seeds).measured
         if last in measured:
