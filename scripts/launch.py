@@ -1,4 +1,4 @@
-"""Set up .venv if it needs it, then run a command in it. Needs only Python 3.11 and pip.
+"""Set up .venv if it needs it, then run a command in it. Needs only Python and pip.
 
 python scripts/launch.py ucljax run mixture
 python scripts/launch.py pytest
@@ -18,11 +18,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = ROOT / ".venv-uv"
 BIN = "Scripts" if os.name == "nt" else "bin"
-NEWER_PYTHON = ">=3.12,<3.15"  # its JAX is faster than the last one made for 3.11
 
 
-def uv(*arguments: object, check: bool = True) -> bool:
-    """Run uv, which is installed on first use, and say whether it succeeded."""
+def uv(*arguments: object) -> None:
+    """Run uv, which is installed on first use."""
     if not (TOOLS / "uv").exists():
         pip = [sys.executable, "-m", "pip", "install", "-q", "-c", ROOT / "constraints.txt"]
         subprocess.run([*pip, "--target", TOOLS, "uv"], check=True, stdout=sys.stderr)
@@ -31,8 +30,7 @@ def uv(*arguments: object, check: bool = True) -> bool:
     path = os.pathsep.join([*map(str, sorted(pyenv, reverse=True)), os.environ["PATH"]])
     command = [sys.executable, "-m", "uv", "--quiet", *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(TOOLS), "PATH": path}
-    done = subprocess.run(command, env=environment, cwd=ROOT, check=check, capture_output=not check)
-    return done.returncode == 0
+    subprocess.run(command, env=environment, cwd=ROOT, check=True)
 
 
 def has_gpu() -> bool:
@@ -53,12 +51,13 @@ def set_up(venv: Path, package: str) -> None:
     """Install `package`, unless it is installed from today's requirements already."""
     wanted = [(ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")]
     digest = hashlib.sha256(repr((str(ROOT), package, wanted)).encode()).hexdigest()
-    stamp = venv / f"installed-{digest[:16]}"
+    python = (ROOT / ".python-version").read_text().strip()
+    stamp = venv / f"installed-{python}-{digest[:16]}"
     if stamp.exists():
         return
     print(f"Setting up {venv} ...", file=sys.stderr)
-    if not venv.exists() and not uv("venv", "--python", NEWER_PYTHON, venv, check=False):
-        uv("venv", "--python", sys.executable, venv)
+    if not any(venv.glob(f"installed-{python}-*")):
+        uv("venv", "--clear", "--python", python, venv)  # which uv finds or fetches
     uv(
         "pip",
         "install",

@@ -154,6 +154,15 @@ def test_fingerprints_follow_closures_helpers_and_classes():
     assert len(set(prints)) == 4
 
 
+def test_reading_annotations_leaves_a_fingerprint_alone():
+    class Settings:
+        scale: float = 1.0
+
+    before = fingerprint(Settings)
+    assert Settings.__annotations__ == {"scale": float}
+    assert fingerprint(Settings) == before
+
+
 def needy(key, size):
     return size
 

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from ucljax.mdp.model import MDP
 from ucljax.mdp.sources import Site
 from ucljax.mdp.task import Task
 from ucljax.planning.iteration import PlanStatus, converge
-
-State = TypeVar("State")
 
 STATIC = {"static": True}  # marks a field that is compiled in, where the others are traced
 
@@ -60,7 +58,7 @@ class Info(NamedTuple):
     ok: Bool[Array, ""]  # a valid transition, a converged plan, and sound numbers
 
 
-class Agent(abc.ABC, Generic[State]):
+class Agent[State](abc.ABC):
     """An algorithm, as a pytree: its numbers are traced and its functions static."""
 
     @abc.abstractmethod
@@ -177,13 +175,15 @@ def has_gain(agent: Agent[Any]) -> bool:
     return type(agent).gain is not Agent.gain
 
 
-def finish_plan(agent: Agent[State], state: State, task: Task) -> tuple[State, PlanStatus, Array]:
+def finish_plan[State](
+    agent: Agent[State], state: State, task: Task
+) -> tuple[State, PlanStatus, Array]:
     """The state once any plan that is due has been made, its status, and the sweeps it took."""
     return converge(lambda state: agent.plan_step(state, task), state, agent.needs_plan(state))
 
 
 @seed_kernel
-def _init(agent: Agent[State], key: PRNGKeyArray, task: Task, accuracy: ArrayLike) -> State:
+def _init[State](agent: Agent[State], key: PRNGKeyArray, task: Task, accuracy: ArrayLike) -> State:
     return finish_plan(agent, agent.prior(key, task, accuracy), task)[0]
 
 

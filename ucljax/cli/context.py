@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import os
 import re
 import sys
 from pathlib import Path
@@ -20,12 +19,6 @@ def tolerate_any_encoding() -> None:
     codecs.register_error("ucljax", stand_in)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="ucljax")
-
-
-def quieten_old_jax() -> None:
-    """The JAX of Python 3.11 logs false alarms of SIGILL for each cached program."""
-    if sys.version_info < (3, 12):
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
 def mended_cache(warning: str) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 import ucljax
-from ucljax.cli.context import mended_cache, quieten_old_jax, tolerate_any_encoding
+from ucljax.cli.context import mended_cache, tolerate_any_encoding
 
 _SOURCES = (
     "mixture, hard, gridworld, bitstrings, riverswim, sixarms, "
@@ -127,7 +127,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser(arguments).parse_args(arguments))
     command = options.pop("command")
     tolerate_any_encoding()
-    quieten_old_jax()
     atexit.register(gc.freeze)  # or a last collection of garbage takes 0.4 s
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:

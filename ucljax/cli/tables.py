@@ -51,11 +51,13 @@ def _by_epsilon(summary: Summary) -> dict[str, list[str]]:
     settled, quantile = summary["settled"], f"{100 * summary['quantile_level']:.4g}% quantile"
     exact = summary.get("mean_policy_mistakes") or summary["mean_mistakes"]
     policy = {
-        "policy count": list(map(_estimate, exact, summary["policy_standard_error"], settled))
+        "policy count": list(
+            map(_estimate, exact, summary["policy_standard_error"], settled, strict=True)
+        )
     }
     unknown = [None] * len(settled)
     if summary["config"]["gap"] == "policy":
-        quantiles = map(_estimate, summary["quantile_mistakes"], unknown, settled)
+        quantiles = map(_estimate, summary["quantile_mistakes"], unknown, settled, strict=True)
         return policy | {f"its {quantile}": list(quantiles)}
 
     def column(name: str, index: int) -> Any:

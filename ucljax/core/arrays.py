@@ -8,13 +8,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 
-from ucljax.core.forms import NATIVE, form, in_lockstep
+from ucljax.core.forms import in_lockstep
 from ucljax.core.gradients import highest, lowest
 
 # Sums of up to SHORT terms are one unrolled expression. Longer ones go a GROUP at a time, which is
@@ -23,8 +21,6 @@ SHORT, GROUP, LONG = 12, 8, 128
 
 Scalar = Float[Array, ""]
 Count = Integer[Array, ""]
-
-_barrier_call = jax.jit(lax.optimization_barrier)
 
 
 def groups(length: int) -> list[slice]:
@@ -46,7 +42,7 @@ def smaller(a: ArrayLike, b: ArrayLike) -> Array:
 def _fold(pairwise: Callable, term: Callable, *operands: Array) -> Array:
     so_far: list[Array] = []
     for group in groups(len(operands[0])):
-        terms = map(term, *(jnp.unstack(operand[group]) for operand in operands))
+        terms = map(term, *(jnp.unstack(operand[group]) for operand in operands), strict=True)
         so_far = [functools.reduce(pairwise, terms, *map(stored, so_far))]
     return so_far[0]
 
@@ -89,9 +85,6 @@ def stored(value: Any) -> Any:
     """Compute `value` once. XLA would otherwise redo it for each element that depends on it."""
     if in_lockstep():  # arithmetic is nearly free there, and bytes are not
         return value
-    if jax.__version_info__ < (0, 11) and (form.value or jax.default_backend()) in (NATIVE, "cpu"):
-        # This XLA drops barriers before it fuses, but it fuses nothing across a call.
-        return set_xla_metadata(_barrier_call(value), inlineable="false")
     return lax.optimization_barrier(value)
 
 

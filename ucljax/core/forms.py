@@ -7,7 +7,7 @@ Lockstep: all seeds at once, computing both sides of a branch. For accelerators.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -16,8 +16,6 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
 from ucljax.core.sharding import by_device, local
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 NATIVE, LOCKSTEP = "native", "lockstep"
 form = jax.make_user_context(None)  # `with form(LOCKSTEP):` fixes it; None follows the device
@@ -83,7 +81,9 @@ def in_sequence(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.custom_batching.sequential_vmap(run)
 
 
-def seed_kernel(function: Kernel, native: Callable[..., Any] = in_sequence) -> Kernel:
+def seed_kernel[Kernel: Callable[..., Any]](
+    function: Kernel, native: Callable[..., Any] = in_sequence
+) -> Kernel:
     """Jit a one-seed function of pytrees, in the form for the device that it is compiled for.
 
     Its keyword arguments are static.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,13 @@ from jaxtyping import Array, Float
 
 from ucljax.core.forms import form
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 _DENSE = 512  # unknowns: beyond this, no Jacobian is written out
 _MAX_TERMS = 10**6
 
 
-def differentiated_as(plain: Callable[..., Any]) -> Callable[[Function], Function]:
+def differentiated_as[Function: Callable[..., Any]](
+    plain: Callable[..., Any],
+) -> Callable[[Function], Function]:
     """Give a function the derivatives of `plain(result, *args)`, a formula for the same result.
 
     The formula runs only under differentiation, and treats `result` as a constant.

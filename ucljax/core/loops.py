@@ -6,7 +6,7 @@ So in lockstep, `when` is a select, and the loops here touch only what they chan
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,14 @@ from jaxtyping import Array, Bool, Shaped
 
 from ucljax.core.forms import in_lockstep
 
-State = TypeVar("State")
-Step = Callable[[State], State]
+type Step[State] = Callable[[State], State]
 Arrays = list[Array]
 
 MIN_LANES = 4096  # a GPU takes about as long over fewer
 _SELDOM = 16  # a seldom branch serves one seed in this many at a time
 
 
-def when(condition: Bool[Array, ""] | bool, change: Step[State], state: State) -> State:
+def when[State](condition: Bool[Array, ""] | bool, change: Step[State], state: State) -> State:
     """`change(state)` if `condition`, else `state`."""
     if isinstance(condition, bool):
         return change(state) if condition else state
@@ -37,7 +36,9 @@ def either(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, other)
 
 
-def seldom(condition: Array, change: Step[State], state: State, crowd: int = _SELDOM) -> State:
+def seldom[State](
+    condition: Array, change: Step[State], state: State, crowd: int = _SELDOM
+) -> State:
     """`when`, for a costly change that few seeds need: in lockstep, only those few pay."""
 
     # Unlike `cond`, a loop of zero or one trips works in place.
@@ -56,7 +57,7 @@ def each(function: Callable[[Any], Any], rows: Any) -> Any:
     return lax.map(function, rows)
 
 
-def fold(step: Callable[[State, Any], State], state: State, rows: Any) -> State:
+def fold[State](step: Callable[[State, Any], State], state: State, rows: Any) -> State:
     """`state = step(state, row)` for each row in turn."""
     if _is_single(rows):
         return step(state, _first(rows))
@@ -97,7 +98,9 @@ def repeat(pending: Callable, step: Callable, *state: Any, burst: int = 0) -> An
     return lax.while_loop(lambda now: share(pending(*now)) > 0, steps, state)
 
 
-def in_turns(urgency: Callable, step: Step[State], state: State, crowd: int = _SELDOM) -> State:
+def in_turns[State](
+    urgency: Callable, step: Step[State], state: State, crowd: int = _SELDOM
+) -> State:
     """`repeat` while `urgency(state)` is not zero, for seeds that need unequal numbers of steps.
 
     In lockstep, `crowd` seeds share each lane, and every step goes to the most urgent. Finished

@@ -2,16 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def local(function: Function) -> Function:
+def local[Function: Callable[..., Any]](function: Function) -> Function:
     """Let a function of pytrees run on a mesh, and inside `shard_map`.
 
     There a loop's carry must vary over the same devices before and after a trip, which one that

@@ -112,7 +112,7 @@ def _number(text: str, decimal: str) -> float:
         if "/" in (text := text.replace(",", ".")):
             return float(Fraction(text))
         return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         return np.nan
 
 

@@ -1,7 +1,7 @@
 """What every planner shares: a sweep's maximum over actions, the stopping rule, and ties."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 from ucljax.core.arrays import greatest, larger, least, stored
 from ucljax.core.checks import check_shapes
 from ucljax.core.gradients import highest
-from ucljax.core.loops import State, in_turns, when
+from ucljax.core.loops import in_turns, when
 from ucljax.core.precision import USE_FLOAT64, checked, is_traced, positive, precision_of
 from ucljax.core.streams import stream_of, substream
 from ucljax.mdp.task import Task
@@ -32,9 +32,6 @@ class PlanStatus(NamedTuple):
 
     done: Bool[Array, ""]
     converged: Bool[Array, ""]
-
-
-Iterating = TypeVar("Iterating", bound=Any)  # an `Iterate`, or a tuple that has its fields
 
 
 def checked_tol(tol: ArrayLike | None) -> ArrayLike | None:
@@ -93,7 +90,7 @@ def action_values(task: Task, ahead: Float[Array, " P"]) -> Float[Array, "A S"]:
     return task.rewards.T + task.gamma * task.by_action(ahead)
 
 
-def finish_sweep(
+def finish_sweep[Iterating: Any](
     task: Task, plan: Iterating, q: Float[Array, "A S"], relative: bool = True
 ) -> tuple[Iterating, PlanStatus]:
     """Take TV = max_a Q as the next V, unless it is within the tolerance of this one.
@@ -139,7 +136,7 @@ def is_finite(plan: Any, *others: ArrayLike) -> Bool[Array, ""]:
     )
 
 
-def converge(
+def converge[State](
     sweep: Callable[[State], tuple[State, PlanStatus]], state: State, due: ArrayLike = True
 ) -> tuple[State, PlanStatus, Integer[Array, ""]]:
     """If a plan is `due`, sweep until it is done. Also gives the number of sweeps."""

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ucljax.report import figures
 from ucljax.report.drawing import legible
 from ucljax.report.inference import LAWS, fit
 from ucljax.report.lines import GAP, Line, envelopes, gaps_differ, lines_along, rivals
-from ucljax.report.results import Item, Results, groups
+from ucljax.report.results import Results, groups
 from ucljax.sweeps.summary import Cell
 
 _MOST_PANELS = 4
@@ -32,7 +32,7 @@ class Topic(NamedTuple):
     rows: Callable[[Results], int] = lambda _: 0  # of labels, which set the figure's height
 
 
-def _split(
+def _split[Item: Any](
     results: Results, series: list[Item], preferred: Sequence[list[Item]] = ()
 ) -> list[list[Item]]:
     """Cover cells or lines with few panels, each along one option or across agents."""

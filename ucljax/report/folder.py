@@ -26,7 +26,7 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
     present = {path.name for path in folder.iterdir()}
     try:
         earlier = present & set(json.loads((folder / _RECORD).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+    except FileNotFoundError, ValueError, TypeError:
         earlier = set()
     for name in sorted(present & files.keys() - earlier):
         raise ValueError(

@@ -5,7 +5,7 @@ import functools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -22,8 +22,6 @@ NEAR_ZERO = 10  # rounds a seed: a smaller count is set by its first few rounds,
 _REQUIRED = (*TOTALS, "plans", "smallest_gap", "level_samples")
 _READ = MEASUREMENTS.keys() - {"ok", "active_levels", "sweeps", "regret_error"}
 _BYTES_AT_ONCE = 2**27
-
-Item = TypeVar("Item", bound=Any)
 
 
 @dataclasses.dataclass
@@ -62,7 +60,7 @@ def varying(options: Sequence[Options]) -> list[str]:
     return [name for name in names if len({own.get(name) for own in options}) > 1]
 
 
-def groups(items: Iterable[Item], free: Iterable[str]) -> list[list[Item]]:
+def groups[Item: Any](items: Iterable[Item], free: Iterable[str]) -> list[list[Item]]:
     """Cells or lines, grouped by the values of all their options but the `free` ones."""
     found: dict[frozenset[Any], list[Item]] = {}
     ignored = set(free)

@@ -74,7 +74,8 @@ class _Reader:
             return _text(value), self.read(
                 [referred, closure, value.__defaults__, value.__kwdefaults__]
             )
-        members = vars(value).items()
+        # The function behind lazy annotations closes over a cache that fills when they are read.
+        members = [(k, v) for k, v in vars(value).items() if not k.startswith("__annotate")]
         kept = {k: v for k, v in members if not k.startswith("__") or k in ("__call__", "__init__")}
         kept |= {k: v for k, v in members if self.special and inspect.isfunction(v)}
         return self.read([getattr(value, "__bases__", ()), kept])

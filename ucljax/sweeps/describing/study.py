@@ -31,7 +31,7 @@ def _whole(value: Any) -> int:
         number = Decimal(str(value))
         if number.adjusted() < 30 and number == int(number):
             return int(number)
-    except (InvalidOperation, ValueError, OverflowError):
+    except InvalidOperation, ValueError, OverflowError:
         pass
     raise ValueError("expected a whole number such as 1000 or 1e3")
 
@@ -56,7 +56,7 @@ def _items(value: Any) -> list[Any]:
     return [value]
 
 
-def _distinct(values: tuple[Item, ...]) -> tuple[Item, ...]:
+def _distinct[Item](values: tuple[Item, ...]) -> tuple[Item, ...]:
     if not values:
         raise ValueError("needs at least one value")
     return tuple(dict.fromkeys(values))
@@ -75,7 +75,7 @@ def _typed(value: Any) -> Any:
     """Text that TOML would read as a number or a boolean, as that."""
     try:
         parsed = tomllib.loads(f"value = {value.lower()}")["value"]
-    except (AttributeError, tomllib.TOMLDecodeError):
+    except AttributeError, tomllib.TOMLDecodeError:
         return value
     return parsed if isinstance(parsed, int | float) else value
 

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent import futures
 from pathlib import Path
-from typing import TypeVar
 
 import filelock
 import jax
@@ -27,8 +26,6 @@ from ucljax.sweeps.running.worker import Worker
 from ucljax.sweeps.storing.manifest import Manifest, StoredCell
 from ucljax.sweeps.storing.parts import CARRY_VERSION, Part
 from ucljax.sweeps.storing.store import Store
-
-Item = TypeVar("Item")
 
 
 class Job:
@@ -237,7 +234,7 @@ class Job:
                 self._stop.set()
                 raise
 
-    def _until_stopped(self, items: Iterable[Item]) -> Iterator[Item]:
+    def _until_stopped[Item](self, items: Iterable[Item]) -> Iterator[Item]:
         return itertools.takewhile(lambda _: not self._stop.is_set(), items)
 
     def _work(self, index: int, queue: collections.deque[Chunk]) -> None:

@@ -101,7 +101,7 @@ class Worker:
                     if 1 in stale.measured:
                         gaps = stale.measured[1]["smallest_gap"][rows]
                         check_same_models(gaps, part.measured[1]["smallest_gap"])
-            except (StaleCarryError, ValueError):
+            except StaleCarryError, ValueError:
                 for path in paths:
                     path.unlink(missing_ok=True)
                 if not resumed:  # or the fault may lie in the earlier attempt
