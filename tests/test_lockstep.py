@@ -27,6 +27,11 @@ def few_lanes(monkeypatch):
     monkeypatch.setattr(loops, "MIN_LANES", 2)
 
 
+def drawn(family):
+    """Models for both forms alike. Their draws are in float32, which each rounds in its own way."""
+    return jax.vmap(family)(keys(SEEDS, 1))
+
+
 def both_forms(function, *arguments):
     """The native form on a CPU, and the lockstep one on the default device."""
     with form(NATIVE), jax.default_device(jax.devices("cpu")[0]):
@@ -39,7 +44,7 @@ def assert_same_runs(family, agent, **options):
     def simulate(key, mdp):
         return ucljax.simulate(key, mdp, agent, **options)
 
-    native, lockstep = both_forms(jax.vmap(simulate), keys(SEEDS), jax.vmap(family)(keys(SEEDS, 1)))
+    native, lockstep = both_forms(jax.vmap(simulate), keys(SEEDS), drawn(family))
     assert native.regret[:, -1].max() > 0
     assert_same(native, lockstep)
     return native
@@ -98,26 +103,23 @@ def test_other_runs_agree(family, agent, options):
 
 
 def test_pauses_agree_under_two_vmaps():
-    def paused(key, scale):
-        carry = ucljax.start(key, small(key), ucljax.upac_uclk(scale))
+    def paused(key, mdp, scale):
+        carry = ucljax.start(key, mdp, ucljax.upac_uclk(scale))
         carry = ucljax.advance(carry, 10**6, max_sweeps=150)
         return ucljax.measure(carry)[1], carry.progress.agent_state.levels
 
-    def batches(seeds, scales):
-        return jax.vmap(jax.vmap(paused, (0, None)), (None, 0))(seeds, scales)
-
-    native, lockstep = both_forms(batches, keys(SEEDS), jnp.array([0.05, 0.5]))
+    batches, models = jax.vmap(jax.vmap(paused, (0, 0, None)), (None, None, 0)), drawn(small)
+    native, lockstep = both_forms(batches, keys(SEEDS), models, jnp.array([0.05, 0.5]))
     assert (native[0].sweeps == 150).all()
     assert_same(native, lockstep)
 
 
 def test_a_callers_own_loop_agrees():
-    def play(key):
-        mdp = small(key)
+    def play(key, mdp):
         state, info = drive(mdp, AGENT, AGENT.init(key, mdp.task), jax.random.uniform(key, (100,)))
         return state.levels, info
 
-    assert_same(*both_forms(jax.vmap(play), keys(SEEDS)))
+    assert_same(*both_forms(jax.vmap(play), keys(SEEDS), drawn(small)))
 
 
 @jax.tree_util.register_dataclass

@@ -48,7 +48,8 @@ def _fold(pairwise: Callable, term: Callable, *operands: Array) -> Array:
 
 
 def _reduce(pairwise: Callable, whole: Callable, terms: Array) -> Array:
-    if len(terms) > LONG or terms.size == len(terms) > SHORT:
+    # A GPU's compiler takes minutes over long unrolled sums.
+    if len(terms) > (SHORT if terms.size == len(terms) or in_lockstep() else LONG):
         return whole(terms)
     return _fold(pairwise, lambda term: term, terms)
 
