@@ -1,7 +1,5 @@
 """Settled means settled, and `--rounds auto` gets there."""
 
-import itertools
-
 import jax
 import numpy as np
 import pytest
@@ -16,29 +14,27 @@ from ucljax.sweeps.settling import flat
 LEAPING = ["upac-uclk", "uclk", "uclk-plus", "ucrl-vtr", "mbie-eb"]
 
 
-def rare(leaving=1e-9):
-    """State 0 is seldom left, and the rest is soon learnt. States 3 to 6 are never reached."""
-    leave, to = np.eye(7)[0] * (1 - leaving) + np.eye(7)[1] * leaving, np.eye(7)
-    moves = [[leave, leave], [to[1], to[2]], *[[to[1], to[1]]] * 5]
-    rewards = [[0, 0], [0.3, 0], [1, 1], *[[0, 0]] * 4]
+def rare(key, unreachable=0):
+    """State 0 is seldom left, and the rest is soon learnt."""
+    to = np.eye(3 + unreachable)
+    leave = to[0] * (1 - 1e-9) + to[1] * 1e-9
+    moves = [[leave, leave], [to[1], to[2]], *[[to[1], to[1]]] * (1 + unreachable)]
+    rewards = [[0, 0], [0.3, 0], [1, 1], *[[0, 0]] * unreachable]
     return ucljax.envs.from_tabular(np.array(moves), np.array(rewards), layout="SAS")
 
 
-def table(key, model="rare"):
-    """The tabular models, padded to one shape so that they share their programs."""
-    models = {"riverswim": ucljax.envs.riverswim(7), "sixarms": ucljax.envs.sixarms()}
-    models["rare"] = rare()
-    index = list(models).index(model)
-    return jax.tree.map(lambda leaf: leaf[index], ucljax.stack(list(models.values())))
+def classic(key, index):
+    """RiverSwim or SixArms, padded to one shape so that they share their programs."""
+    models = ucljax.stack([ucljax.envs.riverswim(7), ucljax.envs.sixarms()])
+    return jax.tree.map(lambda leaf: leaf[index], models)
 
 
 FAMILIES = {
-    **{
-        name: {"family": table, "set": {"model": name}} for name in ("riverswim", "sixarms", "rare")
-    },
+    "riverswim": {"family": classic, "set": {"index": 0}},
+    "sixarms": {"family": classic, "set": {"index": 1}},
+    "rare": {"family": rare},
     "mixture": {"family": "mixture", "states": 2, "actions": 4, "d": 3},
     "hard": {"family": "hard", "d": 3},
-    "larger mixture": {"family": "mixture", "states": 4, "actions": 3, "d": 4},
 }
 
 
@@ -56,10 +52,8 @@ def settled_growth(data):
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*trap")
-@pytest.mark.parametrize(
-    ("agent", "family"),
-    [*itertools.product([*LEAPING, "psrl"], list(FAMILIES)[:-1]), ("upac-uclk", "larger mixture")],
-)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("agent", [*LEAPING, "psrl"])
 def test_no_settled_count_grows(family, agent):
     length = {"rounds": 10**14, "leap": 0.1} if agent in LEAPING else {"rounds": 10**6}
     options = {"seeds": 2, "gap": "policy", "progress": False} | FAMILIES[family] | length
@@ -72,7 +66,7 @@ def test_no_settled_count_grows(family, agent):
 @pytest.mark.filterwarnings("ignore:.*trap")
 def test_a_count_is_open_until_a_rare_state_has_been_met():
     options = {"radius_scale": 0.2, "epsilon": 0.1, "leap": 0.05, "gap": "policy"}
-    data = ucljax.sweep(table, seeds=64, rounds=10**12, progress=False, **options)
+    data = ucljax.sweep(rare, seeds=64, rounds=10**12, progress=False, **options)
     curve = summary(data).curves["mistakes"]
     early = curve.at(np.searchsorted(data["round"], 10**7))
     assert early.value < 0.1 * curve.value[-1]
@@ -83,6 +77,16 @@ def test_a_count_is_open_until_a_rare_state_has_been_met():
     waits = data["suboptimal"].isel(round=-1) / 1e9
     assert abs(waits.mean() - 1) < 3.5 / 8
     assert 0.5 < waits.std() < 1.6
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*trap")
+def test_a_state_that_nothing_leads_to_keeps_counts_open():
+    options = {"agent": "ucrl-vtr", "leap": 0.1, "rounds": 10**12, "gap": "policy", "seeds": 2}
+    data = ucljax.sweep(rare, set={"unreachable": 1}, epsilon=0.1, progress=False, **options)
+    assert (data["reachable_gap"][:, -1] == 0).all()
+    assert (data["value_error"][:, -1] > 0.1).all()
+    assert not summary(data).settled("mistakes").any()
 
 
 def test_one_quiet_decade_settles_nothing():

@@ -172,7 +172,9 @@ class Referee(NamedTuple):
         ahead = view.gamma * contract(mixing, progress.gaps.by_source[:, None, None])
         return take(_action_gaps(view, mixing, self.solution.value) + ahead, progress.policy)[0]
 
-    def left_to_learn(self, progress: Any, excess: Float[Array, " J"]) -> tuple[Array, Array]:
+    def left_to_learn(
+        self, mdp: MDP, progress: Any, excess: Float[Array, " J"]
+    ) -> tuple[Array, Array]:
         return excess.max(), progress.gaps.worst
 
     def integration_error(self, progress: Any) -> Scalar:

@@ -123,7 +123,7 @@ def measure(carry: Carry) -> tuple[Carry, Run]:
 
     values, best = agent.values(progress.agent_state, task), task.in_user_units(solution.value)
     excess = jnp.abs((best if values is None else values) - best) / task.units.scale
-    excess, worst_gap = setup.world.left_to_learn(progress, excess)
+    excess, worst_gap = setup.world.left_to_learn(setup.mdp, progress, excess)
     error = setup.world.integration_error(progress)
     run = Run(
         rounds=progress.round,

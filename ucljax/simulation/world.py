@@ -56,10 +56,23 @@ class World(NamedTuple):
         """The policy's gap there."""
         return take(progress.gaps, progress.state)
 
-    def left_to_learn(self, progress: Any, excess: Float[Array, " S"]) -> tuple[Array, Array]:
-        """The greatest `excess` and the greatest gap, over the states within the policy's reach."""
-        reachable = self._reachable(jnp.maximum(progress.policy, 0), progress.state)
-        return jnp.where(reachable, excess, 0).max(), jnp.where(reachable, progress.gaps, 0).max()
+    def left_to_learn(self, mdp: MDP, progress: Any, excess: Array) -> tuple[Array, Array]:
+        """The greatest `excess` and the greatest gap, over the states within the policy's reach.
+
+        A table without known support also plans on moves to states that nothing leads to. Their
+        values are never learnt, and bring back bad actions, so their `excess` counts too.
+        """
+        task, (probabilities, successors, _) = mdp.task, self.solution.dynamics
+        policy = jnp.maximum(progress.policy, 0)
+        counted = reachable = _reachable(
+            task.listed_states == progress.state.astype(jnp.int32),
+            follow(probabilities, policy) > 0,
+            None if successors is None else follow(successors, policy),
+        )
+        if len(task.blocks) > 1 and task.successors is None:
+            moves = jnp.any((probabilities > 0) & task.allowed[:, :, None], axis=1)
+            counted |= ~_reachable(mdp.start > 0, moves, None)
+        return jnp.where(counted, excess, 0).max(), jnp.where(reachable, progress.gaps, 0).max()
 
     def integration_error(self, progress: Any) -> None:
         """There is none."""
@@ -71,18 +84,15 @@ class World(NamedTuple):
         successors = self.solution.dynamics.successors
         return reached if successors is None else cell(successors, state, action, reached)
 
-    def _reachable(self, policy: Integer[Array, " S"], state: Array) -> Bool[Array, " S"]:
-        """The states that a policy can lead to from `state`, however unlikely."""
-        dynamics = self.solution.dynamics
-        moves = follow(dynamics.probabilities, policy) > 0
-        successors = None if dynamics.successors is None else follow(dynamics.successors, policy)
 
-        def spread(search: tuple[Array, Array]) -> tuple[Array, Array]:
-            known, taken = search[0], moves & search[0][:, None]
-            more = (
-                known | taken.any(axis=0) if successors is None else known.at[successors].max(taken)
-            )
-            return more, jnp.any(more != known)
+def _reachable(
+    first: Bool[Array, " S"], moves: Bool[Array, "S K"], successors: Integer[Array, "S K"] | None
+) -> Bool[Array, " S"]:
+    """The states that some `moves` lead to from the `first` ones, however unlikely."""
 
-        first = jnp.arange(len(policy), dtype=state.dtype) == state
-        return lax.while_loop(lambda search: search[1], spread, (first, jnp.array(True)))[0]
+    def spread(search: tuple[Array, Array]) -> tuple[Array, Array]:
+        known, taken = search[0], moves & search[0][:, None]
+        more = known | taken.any(axis=0) if successors is None else known.at[successors].max(taken)
+        return more, jnp.any(more != known)
+
+    return lax.while_loop(lambda search: search[1], spread, (first, jnp.array(True)))[0]
