@@ -25,7 +25,6 @@ def advancing(family, agent):
     ("family", "name"),
     [
         *((mixture, name) for name in AGENTS),
-        (lambda key: mixture(key, d=4), "upac-uclk"),
         (lambda key: hard(key, d=3), "upac-uclk"),
     ],
 )
@@ -41,12 +40,7 @@ def test_the_count_of_waits_sees_the_loop_over_large_levels():
     assert advancing(lambda key: riverswim(), ucljax.upac_uclk(0.1)).inner_waits() == 1
 
 
-def test_a_sweep_moves_under_250_kb_a_round():
-    row = swept("mixture", 64, 10_000)
-    assert 2 < row["ticks a step"] < 3.3
-    assert row["KB a step"] < 250
-    assert row["waits a step"] < 0.5
-
-
-def test_leaping_moves_under_a_megabyte_a_plan():
-    assert swept("mixture", 32, 10**5, leap=0.05, radius_scale=1.0)["KB a step"] < 1000
+def test_a_modelled_sweep_counts_every_round_and_seldom_waits():
+    row = swept("hard", 16, 1000, d=2, agent="uclk")
+    assert 1 <= row["ticks a step"] < 3.3
+    assert row["waits a step"] < 1

@@ -103,7 +103,7 @@ def test_other_models_and_gaps_trace_under_the_strict_flags(model, gap):
     [
         (small, "upac-uclk"),
         long(lambda key: riverswim(3), "upac-uclk"),
-        *(long(small, name) for name in ("uclk-plus", "psrl", "mbie-eb", "row", "rmax")),
+        *(long(small, name) for name in ("uclk-plus", "psrl", "mbie-eb", "rmax")),
     ],
 )
 def test_a_batch_of_scans_equals_each_alone(model, name):

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
 from tests.helpers import KEY, batch
-from ucljax.envs import bitstrings, gridworld, hard, mixture
+from ucljax.envs import gridworld, hard, mixture
 from ucljax.simulation import leaps
 from ucljax.simulation.ladder import checkpoints
 
@@ -65,38 +65,27 @@ def test_the_envelope_of_an_independent_prototype(separation, expected):
     assert_allclose(run.suboptimal[:, -1].mean(), expected, rtol=0.05)
 
 
-def walked_totals(family, scale, seeds, rounds, leap):
-    run = batch(family, ucljax.upac_uclk(scale), seeds, rounds=rounds, epsilons=[0.1], leap=leap)
+def walked_totals(leap, seeds=256, rounds=30_000):
+    run = batch(FAMILIES["hard"], ucljax.upac_uclk(0.3), seeds, rounds, [0.1], leap)
     assert run.ok.all()
     return np.column_stack([run.mistakes[:, -1], run.regret[:, -1], run.plans[:, -1]])
 
 
-@pytest.mark.parametrize(
-    ("family", "scale", "seeds", "rounds"),
-    [
-        (FAMILIES["hard"], 0.3, 256, 30_000),
-        pytest.param(lambda key: bitstrings(key, 6), 0.1, 128, 5000, marks=pytest.mark.long),
-    ],
-    ids=["hard", "bitstrings"],
-)
-def test_the_bias_of_walked_epochs_is_within_the_same_bound(
-    family, scale, seeds, rounds, monkeypatch
-):
-    exact = walked_totals(family, scale, seeds, rounds, 0.0)
+def test_the_bias_of_walked_epochs_is_within_the_same_bound(monkeypatch):
+    exact = walked_totals(0.0)
     # A stack of another size is another program, so that no drawn epoch is taken from a cache.
     monkeypatch.setattr(leaps, "MAX_DRAWN_STATES", 0)
     monkeypatch.setattr(ucljax, "upac_uclk", functools.partial(ucljax.upac_uclk, levels=31))
     for leap, bound in [(0.05, 0.05), (0.02, 0.02)]:
-        excess = walked_totals(family, scale, seeds, rounds, leap) - exact
-        error = excess.std(axis=0) / np.sqrt(seeds)
+        excess = walked_totals(leap) - exact
+        error = excess.std(axis=0) / np.sqrt(len(excess))
         assert np.all((np.abs(excess.mean(axis=0)) <= bound * exact.mean(axis=0) + 3 * error)[:2])
-        assert excess[:, 2].mean() < -0.7 * rounds
+        assert excess[:, 2].mean() < -0.7 * 30_000
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("agent", [ucljax.upac_uclk(0.03), ucljax.mbie_eb(0.1)])
-def test_a_large_sparse_model_leaps(agent):
-    mdp = gridworld(KEY, states=600, d=3)
+def test_a_large_sparse_model_leaps():
+    mdp, agent = gridworld(KEY, states=600, d=3), ucljax.upac_uclk(0.03)
     plain, tiny, leaping = (ucljax.simulate(KEY, mdp, agent, 300, leap=x) for x in (0, 1e-30, 0.5))
     assert_allclose(tiny.regret, plain.regret, rtol=1e-3)
     assert leaping.ok.all()

@@ -89,10 +89,9 @@ def test_hard_matches_its_closed_form(d, gamma, separation):
     assert np.linalg.norm(mdp.theta) <= mdp.task.raw.norm_bound
 
 
-@pytest.mark.parametrize("centred", [True, False])
-def test_padding_changes_no_result(centred):
+def test_padding_changes_no_result():
     models = [hard(KEY, d=3), mixture(KEY, 2, 3, 2), mixture(KEY, 2, 6, 5)]
-    agent = ucljax.upac_uclk(0.05, centred=centred)
+    agent = ucljax.upac_uclk(0.05)
 
     def run(mdp):
         return ucljax.simulate(KEY, mdp, agent, rounds=1000)

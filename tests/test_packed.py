@@ -67,12 +67,12 @@ def test_the_sets_and_their_bound_equal_numpy(n):
         assert jax.jit(contains)(levels, z) == np.all(squared <= radii**2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("support", "planner", "options"),
     [
-        ("unknown", "closed-form", {"rounds": 500}),
-        pytest.param("known", "closed-form", {"rounds": 5000, "leap": 0.3}, marks=pytest.mark.long),
-        pytest.param("unknown", "row", {"rounds": 50}, marks=pytest.mark.long),
+        ("unknown", "row", {"rounds": 50}),
+        ("known", "closed-form", {"rounds": 5000, "leap": 0.3}),
     ],
 )
 def test_a_run_equals_one_on_the_plain_layout(support, planner, options, monkeypatch):

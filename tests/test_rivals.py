@@ -192,12 +192,11 @@ def test_simulate_on_a_padded_model_equals_a_sweep(name):
     assert_allclose(regret, swept(name, rounds=1000)["regret"][0], rtol=1e-9)
 
 
-@pytest.mark.parametrize("leap", [0, 0.02])
-def test_one_level_is_ucrl_vtr(leap):
-    one, vtr = swept("upac-uclk", levels=1, leap=leap), swept("ucrl-vtr", leap=leap)
+def test_one_level_is_ucrl_vtr():
+    one, vtr = swept("upac-uclk", levels=1), swept("ucrl-vtr")
     names = [name for name in one.data_vars if name != "level_samples"]
     xr.testing.assert_allclose(*(d[names].reset_coords(drop=True) for d in (one, vtr)), rtol=1e-9)
-    assert not swept("upac-uclk", leap=leap)["mistakes"].equals(one["mistakes"])
+    assert not swept("upac-uclk")["mistakes"].equals(one["mistakes"])
 
 
 def test_agents_meet_the_same_models_and_join_a_store(capsys, tmp_path):

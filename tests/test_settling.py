@@ -55,7 +55,7 @@ def settled_growth(data):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("agent", [*LEAPING, "psrl"])
 def test_no_settled_count_grows(family, agent):
-    length = {"rounds": 10**14, "leap": 0.1} if agent in LEAPING else {"rounds": 10**6}
+    length = {"rounds": 10**14, "leap": 0.3} if agent in LEAPING else {"rounds": 10**6}
     options = {"seeds": 2, "gap": "policy", "progress": False} | FAMILIES[family] | length
     growth = settled_growth(ucljax.sweep(agent=agent, **options))
     assert (growth <= 1.05).all()

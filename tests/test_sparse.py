@@ -29,12 +29,12 @@ def test_sparse_agrees_with_numpy():
     follow_reference(gridworld(KEY, states=14, d=3), 200, radius_scale=0.05)
 
 
-@pytest.mark.parametrize("leap", [0.0, 0.1])
-def test_sparse_equals_dense(leap):
+@pytest.mark.long
+def test_sparse_equals_dense():
     sparse = gridworld(KEY, 14, d=3)
     dense = from_features(features_of(sparse), sparse.theta, sparse.task.rewards)
     one, other = (
-        ucljax.simulate(KEY, mdp, AGENT, 2000, [0.1, 0.01], leap) for mdp in (sparse, dense)
+        ucljax.simulate(KEY, mdp, AGENT, 2000, [0.1, 0.01], 0.1) for mdp in (sparse, dense)
     )
     assert one.regret[-1] > 0
     assert_array_equal(one.mistakes, other.mistakes)

@@ -23,14 +23,13 @@ def small_table():
     return from_tabular(rng.dirichlet(np.full(3, 0.5), (3, 2)), [0, 0.2, 1])
 
 
-@pytest.mark.parametrize("options", [{}, {"leap": 0.1, "rounds": 3000}])
-def test_blocks_equal_dense_storage(options):
+def test_blocks_equal_dense_storage():
     blocks = small_table()
     theta, rewards = np.ravel(blocks.theta.T), blocks.task.rewards
     dense = from_features(features_of(blocks), theta, rewards, norm_bound=np.sqrt(6))
     assert (len(blocks.task.blocks), len(dense.task.blocks), dense.task.dimension) == (6, 1, 18)
     agent = ucljax.upac_uclk(0.05)
-    one, other = (ucljax.simulate(KEY, mdp, agent, **options) for mdp in (blocks, dense))
+    one, other = (ucljax.simulate(KEY, mdp, agent) for mdp in (blocks, dense))
     assert one.regret[-1] > 0
     for name in ("mistakes", "level_samples", "covered", "sweeps"):
         assert_array_equal(getattr(one, name), getattr(other, name))

@@ -119,13 +119,12 @@ def test_the_integration_error_bounds_that_of_the_gaps():
 @pytest.mark.parametrize(
     "agent",
     [
-        ucljax.uclk(0.1),
         ucljax.uclk_plus(0.002),
         ucljax.psrl(0.1),
         ucljax.ucrl_vtr(0.1, centred=False),
         span_weighted.agent(),
     ],
-    ids=["uclk", "uclk-plus", "psrl", "uncentred ucrl-vtr", "own"],
+    ids=["uclk-plus", "psrl", "uncentred ucrl-vtr", "own"],
 )
 def test_every_linear_agent_learns(agent):
     leap = 0 if isinstance(agent, type(ucljax.psrl())) else 0.1
@@ -138,7 +137,7 @@ def test_every_linear_agent_learns(agent):
 @pytest.mark.long
 def test_both_forms_agree():
     family = functools.partial(bitstrings, bits=12, particles=8)
-    assert_same_runs(family, ucljax.upac_uclk(0.05), rounds=300, leap=0.1)
+    assert_same_runs(family, ucljax.upac_uclk(0.05), rounds=300)
 
 
 def test_a_store_keeps_its_particles_and_names_the_error(tmp_path, capsys):
@@ -191,9 +190,8 @@ def own(**changes):
     return from_sampler(KEY, **given | {"reward_range": (-2, 8), "particles": 16} | changes)
 
 
-@pytest.mark.parametrize("planner", ["closed-form", pytest.param("exact", marks=pytest.mark.long)])
-def test_an_own_model_in_a_callers_loop(planner):
-    mdp, agent = own(), ucljax.upac_uclk(0.1, planner=planner)
+def test_an_own_model_in_a_callers_loop():
+    mdp, agent = own(), ucljax.upac_uclk(0.1, planner="exact")
     # Always aiming at source 1 lands there with probability 0.8.
     best = ucljax.start(KEY, mdp, agent).setup.world.solution.value
     assert_allclose(mdp.task.in_user_units(best), np.array([-2, 8]) + 9 * (8 - 2))

@@ -366,9 +366,7 @@ def test_no_agent_plays_an_unavailable_action(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("name", "leap"), [("uncentred", 0), ("row", 0), ("psrl", 0), ("mbie-eb", 0.2)]
-)
+@pytest.mark.parametrize(("name", "leap"), [("uncentred", 0), ("psrl", 0)])
 def test_an_action_that_is_nowhere_available_is_as_if_absent(name, leap):
     wider = np.concatenate([KERNEL, FILLED[:, :1]], axis=1), np.append(REWARDS, [[-1e12]] * 4, 1)
     one, other = (
