@@ -16,7 +16,7 @@ from ucljax.simulation.epochs import epoch
 from ucljax.simulation.steering import Steering
 from ucljax.simulation.ticks import Clock, Progress, Setup, tick
 
-CROWD, TURN = 4, 32  # in lockstep: the seeds that share a lane, and the ticks in a turn
+CROWD, TURN = 8, 32  # in lockstep: the seeds that share a lane, and the ticks in a turn
 _SHALLOW = 16  # levels: seeds run on these alone for as long as they can
 
 
