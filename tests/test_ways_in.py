@@ -366,13 +366,11 @@ def test_no_agent_plays_an_unavailable_action(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "leap"), [("uncentred", 0), ("psrl", 0)])
-def test_an_action_that_is_nowhere_available_is_as_if_absent(name, leap):
+@pytest.mark.parametrize("name", ["uncentred", "psrl"])
+def test_an_action_that_is_nowhere_available_is_as_if_absent(name):
     wider = np.concatenate([KERNEL, FILLED[:, :1]], axis=1), np.append(REWARDS, [[-1e12]] * 4, 1)
     one, other = (
-        ucljax.simulate(
-            KEY, from_tabular(*t, layout="SAS"), AGENTS[name], 300, None, leap, "policy"
-        )
+        ucljax.simulate(KEY, from_tabular(*t, layout="SAS"), AGENTS[name], 300)
         for t in (wider, (KERNEL, PAID))
     )
     assert one.ok.all()
