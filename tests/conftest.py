@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import gc
 import os
@@ -7,7 +8,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from ucljax.sweeps.running import layout
+from ucljax.sweeps.running import layout, programs
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers and subprocesses share a GPU
 
@@ -80,6 +81,13 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", UNOPTIMISED)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def programs_at_hand():
+    """Commands in this process share its jitted programs. Subprocesses keep theirs on disk."""
+    with mock.patch.object(programs, "kept_in", contextlib.nullcontext):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,7 @@ import pytest
 import ucljax
 from examples import rmax, span_weighted
 from tests.helpers import KEY, run_json, small
-from ucljax.core.forms import unfusible
+from ucljax.core.fusion import unfusible
 from ucljax.simulation.loop import play_until
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -7,7 +7,7 @@ import pytest
 
 import ucljax
 from tests.helpers import KEY, small
-from ucljax.core import forms
+from ucljax.core import forms, fusion
 from ucljax.simulation.loop import play_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:builtin type event_stats")
@@ -36,13 +36,13 @@ def test_a_run_is_one_operation(leap, planner, tmp_path):
 
 @pytest.mark.parametrize("attribute", ["xla_cpu_small_call", "one_that_xla_ignores"])
 def test_it_is_the_attribute_that_makes_it_so(attribute, monkeypatch, tmp_path):
-    tag = forms.set_xla_metadata
+    tag = fusion.set_xla_metadata
 
     def renamed(value, xla_cpu_small_call, **others):
         return tag(value, **{attribute: xla_cpu_small_call}, **others)
 
     carry = ucljax.start(KEY, small(), ucljax.upac_uclk(0.05))
-    monkeypatch.setattr(forms, "set_xla_metadata", renamed)
+    monkeypatch.setattr(fusion, "set_xla_metadata", renamed)
     play = forms.seed_kernel(lambda carry, until: play_until(*carry, until).progress)
     operations = dispatched(lambda: play(carry, 20), tmp_path)
     assert (len(operations) == 1) == (attribute == "xla_cpu_small_call"), operations

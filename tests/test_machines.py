@@ -18,7 +18,7 @@ import ucljax
 from tests.helpers import output_of, python, refusal
 from ucljax.cli.main import main
 from ucljax.sweeps.running.devices import host_memory
-from ucljax.sweeps.storing import dataset
+from ucljax.sweeps.storing import netcdf
 
 HARD = ("run", "hard", "--d", "3", "--seeds", "8", "--rounds", "100")
 
@@ -42,14 +42,14 @@ def test_a_failed_write_of_the_dataset_is_one_message(tmp_path, capsys, share):
 
 
 def test_a_signal_while_the_dataset_is_written_is_not_swallowed(tmp_path, monkeypatch):
-    write, once = dataset._Patient.write, threading.Lock()
+    write, once = netcdf._Patient.write, threading.Lock()
 
     def signalling(file, data):
         if file.tell() and once.acquire(blocking=False):
             os.kill(os.getpid(), signal.SIGTERM)
         return write(file, data)
 
-    monkeypatch.setattr(dataset._Patient, "write", signalling)
+    monkeypatch.setattr(netcdf._Patient, "write", signalling)
     assert main([*HARD, "--out", str(tmp_path)]) == 143
     xr.testing.assert_equal(
         ucljax.load(tmp_path), ucljax.sweep("hard", d=3, seeds=8, rounds=100, progress=False)

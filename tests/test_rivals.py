@@ -19,7 +19,8 @@ from tests.helpers import (
     small,
     transitions_of,
 )
-from ucljax.core.forms import NATIVE, form, unfusible
+from ucljax.core.forms import NATIVE, form
+from ucljax.core.fusion import unfusible
 from ucljax.envs import from_tabular, gridworld, hard, riverswim
 from ucljax.simulation.loop import play_until
 from ucljax.sweeps.describing.sources import AGENTS

@@ -15,7 +15,7 @@ from tests.helpers import KEY, batch, keys, refusal, run_json
 from tests.reference import optimal_value
 from tests.test_lockstep import assert_same_runs
 from ucljax.cli.main import main
-from ucljax.core.forms import unfusible
+from ucljax.core.fusion import unfusible
 from ucljax.envs import bitstrings, from_features, from_sampler
 from ucljax.simulation.ticks import play_round
 

@@ -44,8 +44,11 @@ def leave_accelerators_alone() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def cache_programs() -> None:
-    """Keep compiled programs for later commands, in the user's own cache folder by default."""
+def cache_programs() -> Path | None:
+    """Keep compiled programs for later commands, in the user's own cache folder by default.
+
+    Returns the folder, if it is in use and on this machine.
+    """
     import jax
     import platformdirs
 
@@ -57,6 +60,9 @@ def cache_programs() -> None:
             folder.chmod(0o700)
         except OSError as error:
             print(f"ucljax: compiled programs will not be cached: {error}", file=sys.stderr)
-            return
+            return None
         jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    chosen = jax.config.values["jax_compilation_cache_dir"]
+    local = jax.config.values["jax_enable_compilation_cache"] and "://" not in chosen
+    return Path(chosen) if local else None

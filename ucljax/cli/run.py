@@ -1,5 +1,6 @@
 """`ucljax run`."""
 
+import contextlib
 import json as jsonlib
 import re
 import shlex
@@ -43,16 +44,19 @@ def command(source: str, json: bool, dry_run: bool, report: bool, **options: Any
         name = re.sub(r"\W+", "-", Path(source).stem)
         study = study.model_copy(update={"out": Path(f"results-{name}")})
     allow_local_modules(source)
-    cache_programs()
+    cache = cache_programs()
     if study.device == "cpu" or (study.ray and not dry_run):
         leave_accelerators_alone()
 
     from ucljax.cli import tables
+    from ucljax.sweeps.describing.sources import names_own_code
     from ucljax.sweeps.running.job import open_job
     from ucljax.sweeps.running.outcome import outcomes
+    from ucljax.sweeps.running.programs import kept_in
     from ucljax.sweeps.running.progress import run_with_progress
 
-    with open_job(study, dry=dry_run) as job:
+    keeping = kept_in(cache) if cache and not names_own_code(study) else contextlib.nullcontext()
+    with keeping, open_job(study, dry=dry_run) as job:
         if dry_run:
             job.prepare(patient=True)
             outlook = tables.outlook(job)

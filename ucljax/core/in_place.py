@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, ArrayLike
 
 from ucljax.core.arrays import stored
-from ucljax.core.forms import NATIVE, form, fused
-
-_LARGE = 2**17  # bytes: copying so large a piece of a table costs more than XLA's threads do
+from ucljax.core.forms import NATIVE, form
+from ucljax.core.fusion import apart, fused
 
 
 class _Row(NamedTuple):
@@ -38,26 +36,17 @@ class _Row(NamedTuple):
     def sliced(self, corner: Sequence[ArrayLike], shape: Sequence[int]) -> Array:
         piece = (1, *shape)
         read = functools.partial(lax.dynamic_slice, slice_sizes=piece, allow_negative_indices=False)
-        return _apart(read, piece, self.table, self._at(corner))[0]
+        return apart(
+            read, math.prod(piece) * self.table.dtype.itemsize, self.table, self._at(corner)
+        )[0]
 
     def updated(self, update: Array, corner: Sequence[ArrayLike]) -> "_Row":
         write = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
-        table = _apart(write, update.shape, self.table, update[None], self._at(corner))
+        table = apart(write, update.nbytes, self.table, update[None], self._at(corner))
         return self._replace(table=table)
 
     def _at(self, corner: Sequence[ArrayLike]) -> list[Array]:
         return [self.seed, *(jnp.asarray(index, self.seed.dtype) for index in corner)]
-
-
-def _apart(access: Callable[..., Array], piece: Sequence[int], table: Array, *args: Any) -> Array:
-    """An access to a table, in a call of its own.
-
-    XLA takes a kernel that has a whole table as an operand for heavy work. Two of them side by
-    side make it give up the single function for threads, which is up to 40 times slower.
-    """
-    if math.prod(piece) * table.dtype.itemsize >= _LARGE:
-        return access(table, *args)
-    return set_xla_metadata(jax.jit(access)(table, *args), inlineable="false")
 
 
 _Value = _Row | Array

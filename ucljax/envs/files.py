@@ -9,8 +9,8 @@ from typing import Any
 
 import joblib
 import numpy as np
+import scipy  # its submodules load on first use
 from jax.typing import DTypeLike
-from scipy import sparse
 
 from ucljax.envs import inputs
 from ucljax.envs.arrays import from_features
@@ -57,7 +57,7 @@ class ModelFile:
         plain = all(isinstance(a, np.ndarray) and a.dtype != object for a in arrays.values())
         if self.table is not None and not (arrays and plain):
             kernel, rewards, start, *_ = self.table
-            entries = dict(zip("ijp", sparse.find(kernel), strict=True))
+            entries = dict(zip("ijp", scipy.sparse.find(kernel), strict=True))
             arrays = entries | {"rewards": rewards, "start": start, "gamma": self.gamma}
         return joblib.hash({k: np.ascontiguousarray(v) for k, v in arrays.items()})
 
@@ -105,7 +105,7 @@ def _read_mat(path: Path) -> dict[str, Any]:
         raise ValueError(f"it needs the variables P and R, and has {', '.join(listed) or 'none'}")
     table: Any = arrays.get("features", arrays.get("transitions"))
     if np.ndim(table) == 2 and "s_indices" not in arrays:  # MATLAB drops a last axis of one action
-        arrays["transitions"] = [sparse.csr_array(table)]
+        arrays["transitions"] = [scipy.sparse.csr_array(table)]
     elif np.ndim(table) > 2 and "SSA" in inputs.fitting_layouts(np.shape(table)):
         arrays.setdefault("layout", np.array("SSA"))
     return arrays

@@ -4,9 +4,9 @@ import inspect
 from typing import Any, Literal, get_args
 
 import numpy as np
+import scipy  # its submodules load on first use
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike
-from scipy import sparse
 
 from ucljax.envs import inputs
 from ucljax.envs.inspection import solved
@@ -74,7 +74,7 @@ def table_of_moves(moves: Moves, gamma: ArrayLike, episodic: Episodic | None) ->
 
     restarts = np.bincount(pairs, chance * ends, size)
     kernel = matrix_of(origin, action, target, chance * ~ends, shape)
-    kernel += sparse.csr_array(restarts[:, None]) @ sparse.csr_array(start[None])
+    kernel += scipy.sparse.csr_array(restarts[:, None]) @ scipy.sparse.csr_array(start[None])
     if episodic == "refund":
         discount = inputs.scalar("gamma", checked_gamma(gamma))
         values, _ = solved(table_of_moves(moves, discount, "absorb"), discount)

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy  # its submodules load on first use
 from jaxtyping import Float
-from scipy import sparse
 
 from ucljax.core.streams import stream_of
 from ucljax.envs.centring import effective_dimension
@@ -29,25 +29,25 @@ def _available(mdp: MDP) -> Mask:
     return np.broadcast_to(mdp.task.allowed, mdp.task.rewards.shape)
 
 
-def _kernel(mdp: MDP) -> sparse.csr_array:
+def _kernel(mdp: MDP) -> scipy.sparse.csr_array:
     task, chances = mdp.task, np.asarray(mdp.kernel)
     slot, pair = np.nonzero(chances)
     target = slot if task.successors is None else np.asarray(task.successors)[slot, pair]
     shape = (chances.shape[1], task.states + 1)
-    kernel = sparse.csr_array((chances[slot, pair].astype(float), (pair, target)), shape)
+    kernel = scipy.sparse.csr_array((chances[slot, pair].astype(float), (pair, target)), shape)
     restart = np.zeros(task.states) if task.restart is None else np.asarray(task.restart)
-    return kernel @ sparse.vstack([sparse.eye_array(task.states), restart[None]], "csr")
+    return kernel @ scipy.sparse.vstack([scipy.sparse.eye_array(task.states), restart[None]], "csr")
 
 
-def _traps(kernel: sparse.csr_array, available: Mask, start: np.ndarray) -> list[int]:
-    from scipy.sparse import csgraph  # slow to import
-
+def _traps(kernel: scipy.sparse.csr_array, available: Mask, start: np.ndarray) -> list[int]:
     pair, target = kernel.nonzero()
     played = available.T.ravel()[pair]
     origin, target = pair[played] % len(start), target[played]
-    graph = sparse.csr_matrix((np.ones(len(origin)), (origin, target)), (len(start),) * 2)
-    reachable = np.isfinite(csgraph.dijkstra(graph, indices=np.flatnonzero(start), min_only=True))
-    _, component = csgraph.connected_components(graph, connection="strong")
+    graph = scipy.sparse.csr_matrix((np.ones(len(origin)), (origin, target)), (len(start),) * 2)
+    reachable = np.isfinite(
+        scipy.sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(start), min_only=True)
+    )
+    _, component = scipy.sparse.csgraph.connected_components(graph, connection="strong")
     leaking = component[origin][component[origin] != component[target]]
     closed = reachable & ~np.isin(component, leaking)
     whole = len(np.unique(component[reachable])) == 1
@@ -108,7 +108,7 @@ def solved(table: Table, gamma: float) -> Values:
 
 
 def _values_and_structure(
-    kernel: sparse.csr_array, rewards: Scaled, start: np.ndarray, found: Values, names: Names
+    kernel: scipy.sparse.csr_array, rewards: Scaled, start: np.ndarray, found: Values, names: Names
 ) -> dict[str, Any]:
     paid = rewards.scale * rewards.rewards[rewards.available] + rewards.shift
     masked, states = np.argwhere(~rewards.available), list(names.states[: len(start)])

@@ -1,8 +1,8 @@
 """Optimal values of a table too large to pad into the kernels' arrays, by sparse products."""
 
 import numpy as np
+import scipy  # its submodules load on first use
 from jaxtyping import Float
-from scipy import sparse
 
 from ucljax.core.precision import precision_of
 from ucljax.envs.rewards import Scaled
@@ -12,7 +12,7 @@ _GAP_WORK = 10**9  # multiplications, for the smallest gap: a few seconds
 
 
 def iterated(
-    kernel: sparse.csr_array, rewards: Scaled, gamma: float
+    kernel: scipy.sparse.csr_array, rewards: Scaled, gamma: float
 ) -> tuple[Float[np.ndarray, " S"], float]:
     """V* and the smallest gap, in the agent's units, by relative value iteration."""
     paid = np.ascontiguousarray(np.where(rewards.available, rewards.rewards, -np.inf).T)
@@ -34,7 +34,7 @@ def iterated(
 
 
 def _smallest_gap(
-    kernel: sparse.csr_array, best: np.ndarray, gaps: np.ndarray, gamma: float
+    kernel: scipy.sparse.csr_array, best: np.ndarray, gaps: np.ndarray, gamma: float
 ) -> float:
     """The least of A(s,a)/(1 − E γ^τ), where τ is the time of the first return to s after a.
 

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # its submodules load on first use
 from jaxtyping import Float, Integer
-from scipy import sparse
 
 from ucljax.envs import inputs
 from ucljax.envs.inputs import INDICES, Layout, Names
@@ -18,7 +18,7 @@ Indices = Integer[np.ndarray, " N"]
 class Table(NamedTuple):
     """A checked table. Its memory is linear in the entries and the pairs."""
 
-    kernel: sparse.csr_array  # [P,S], with pair = action·S + state
+    kernel: "scipy.sparse.csr_array"  # [P,S], with pair = action·S + state
     rewards: Rewards  # −inf where unavailable
     start: Float[np.ndarray, " S"]
     names: Names = INDICES
@@ -34,7 +34,7 @@ def by_state(per_pair: np.ndarray, states: int) -> np.ndarray:
 
 def matrix_of(
     origins: Indices, actions: Indices, targets: Indices, values: np.ndarray, shape: tuple[int, int]
-) -> sparse.csr_array:
+) -> scipy.sparse.csr_array:
     """Entries by transition as a [P,S] matrix, where `shape` is (S, A). Repeated ones add up."""
     states, pairs = shape[0], shape[0] * shape[1]
     if pairs > MAX_PAIRS:
@@ -42,40 +42,40 @@ def matrix_of(
             f"{states:,} states and {shape[1]:,} actions make {pairs:,} pairs, and the limit is "
             f"{MAX_PAIRS:,}; number the actions of each state from 0"
         )
-    return sparse.csr_array((values, (actions * states + origins, targets)), (pairs, states))
+    return scipy.sparse.csr_array((values, (actions * states + origins, targets)), (pairs, states))
 
 
-def _matrix(name: str, value: Any) -> sparse.csr_array:
-    if not sparse.issparse(value):
+def _matrix(name: str, value: Any) -> scipy.sparse.csr_array:
+    if not scipy.sparse.issparse(value):
         value = inputs.numbers(name, value)
     if value.ndim != 2 or value.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be a real matrix, got {value.dtype} of shape {value.shape}")
-    return sparse.csr_array(value, dtype=float, copy=True)
+    return scipy.sparse.csr_array(value, dtype=float, copy=True)
 
 
 def _is_by_action(value: Any) -> bool:
     """Whether it is a list of matrices that NumPy cannot make one array of."""
     if isinstance(value, np.ndarray):
         return value.dtype == object and value.ndim == 1
-    return isinstance(value, list | tuple) and any(map(sparse.issparse, value))
+    return isinstance(value, list | tuple) and any(map(scipy.sparse.issparse, value))
 
 
-def _stacked(name: str, by_action: Any) -> sparse.csr_array:
+def _stacked(name: str, by_action: Any) -> scipy.sparse.csr_array:
     matrices = [_matrix(f"each action's {name}", matrix) for matrix in by_action]
     shapes = sorted({matrix.shape for matrix in matrices})
     if len(shapes) != 1 or shapes[0][0] != shapes[0][1]:
         raise ValueError(f"each action's {name} must have one shape [S,S], got {shapes}")
-    return sparse.vstack(matrices, "csr")
+    return scipy.sparse.vstack(matrices, "csr")
 
 
-def _flat(table: Float[np.ndarray, "S A S"]) -> sparse.csr_array:
-    return sparse.csr_array(table.swapaxes(0, 1).reshape(-1, len(table)))
+def _flat(table: Float[np.ndarray, "S A S"]) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array(table.swapaxes(0, 1).reshape(-1, len(table)))
 
 
-def _read_kernel(transitions: Any, layout: Layout) -> tuple[sparse.csr_array, str]:
+def _read_kernel(transitions: Any, layout: Layout) -> tuple[scipy.sparse.csr_array, str]:
     if _is_by_action(transitions):
         return _stacked("transitions", transitions), layout or "ASS"
-    if sparse.issparse(transitions):
+    if scipy.sparse.issparse(transitions):
         raise ValueError(
             "one sparse matrix of transitions needs s_indices and a_indices, the state and action "
             "of each row; or give a list of [S,S] matrices, one per action"
@@ -89,18 +89,18 @@ def _read_kernel(transitions: Any, layout: Layout) -> tuple[sparse.csr_array, st
     return _flat(inputs.state_first(table, found)), found
 
 
-def _expected(rewards: Any, kernel: sparse.csr_array, layout: str) -> Rewards:
+def _expected(rewards: Any, kernel: scipy.sparse.csr_array, layout: str) -> Rewards:
     """r(s,a) from rewards per state, per pair or per transition."""
     states = kernel.shape[1]
     shape = (states, kernel.shape[0] // states, states)
-    if sparse.issparse(rewards) and rewards.shape == (states, states) != shape[:2]:
+    if scipy.sparse.issparse(rewards) and rewards.shape == (states, states) != shape[:2]:
         rewards = [rewards]  # by transition, which fits only a model with one action
     if _is_by_action(rewards) and np.ndim(rewards[0]) == 2:
         paid = _stacked("rewards", rewards)
         if paid.shape != kernel.shape:
             raise ValueError(f"rewards must be {shape[1]} matrices of shape {shape[::2]}")
     else:
-        dense = rewards.toarray() if sparse.issparse(rewards) else rewards
+        dense = rewards.toarray() if scipy.sparse.issparse(rewards) else rewards
         table = checked_shape(inputs.state_first(inputs.numbers("rewards", dense), layout), shape)
         if table.ndim == 2:
             return table
@@ -119,7 +119,7 @@ def mean_by_row(rows: Indices, chances: np.ndarray, values: np.ndarray, size: in
 
 def _from_pairs(
     transitions: Any, rewards: Any, s_indices: Any, a_indices: Any
-) -> tuple[sparse.csr_array, Rewards]:
+) -> tuple[scipy.sparse.csr_array, Rewards]:
     """QuantEcon's form: row i of the transitions, and reward i, belong to the i-th listed pair."""
     rows = _matrix("transitions", transitions).tocoo()
     given = {"s_indices": s_indices, "a_indices": a_indices, "rewards": rewards}
@@ -144,7 +144,7 @@ def _from_pairs(
 
 
 def checked_table(
-    kernel: sparse.csr_array,
+    kernel: scipy.sparse.csr_array,
     rewards: Rewards,
     start: Any = 0,
     available: Any = None,
@@ -162,7 +162,7 @@ def checked_table(
     sums, counts = (np.bincount(rows, weights, kernel.shape[0]) for weights in (chances, None))
     inputs.check_sums("transitions", by_state(sums, states), by_state(counts, states), names)
     chances = chances.clip(0)
-    kernel = sparse.csr_array(
+    kernel = scipy.sparse.csr_array(
         (chances / np.bincount(rows, chances)[rows], (rows, columns)), kernel.shape
     )
     kernel.eliminate_zeros()

@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy  # its submodules load on first use
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer
-from scipy import sparse
 
 from ucljax.envs import inputs
 from ucljax.envs.inputs import Layout
@@ -27,7 +27,7 @@ MAX_ENTRIES = 2**26
 class Blocks(NamedTuple):
     """What an agent is told of a table, before any array of its model is made."""
 
-    rows: sparse.csr_array  # each pair's θ, by successor; successor S is a restart
+    rows: "scipy.sparse.csr_array"  # each pair's θ, by successor; successor S is a restart
     sizes: Integer[np.ndarray, " P"]  # the successors that the agent allows for; 0 if unavailable
     norm_bound: float
     rewards: Scaled
@@ -48,7 +48,7 @@ def blocks_of(table: Table, gamma: ArrayLike, support: Support, dtype: DTypeLike
     rewards = scaled(table.rewards, gamma if table.penalties else None, dtype, table.names)
     played = rewards.available.T.ravel()
     rows = _with_restarts(table) if support == "known" else table.kernel
-    rows = sparse.diags_array(played.astype(float), format="csr") @ rows
+    rows = scipy.sparse.diags_array(played.astype(float), format="csr") @ rows
     rows.sort_indices()
     sizes = np.diff(rows.indptr) if support == "known" else played * len(table.start)
     norm, norm_bound = np.linalg.norm(rows.data), table.norm_bound
@@ -60,14 +60,16 @@ def blocks_of(table: Table, gamma: ArrayLike, support: Support, dtype: DTypeLike
     return Blocks(rows, sizes, float(bound), rewards)
 
 
-def _with_restarts(table: Table) -> sparse.csr_array:
+def _with_restarts(table: Table) -> scipy.sparse.csr_array:
     """The kernel, in which a restart is one successor wherever an agent can recognise it."""
     first = table.start > 0
     if table.restarts is None or first.sum() == 1 or len(first) > DENSE_STATES:
         return table.kernel
     lumped = (table.restarts > 0) & (np.abs(table.kernel @ first - table.restarts) < 1e-12)
     rest = table.kernel - table.kernel.multiply(np.outer(lumped, first))
-    return sparse.hstack([rest, sparse.csr_array((lumped * table.restarts)[:, None])], "csr")
+    return scipy.sparse.hstack(
+        [rest, scipy.sparse.csr_array((lumped * table.restarts)[:, None])], "csr"
+    )
 
 
 @jax.jit
@@ -175,6 +177,7 @@ def from_tabular(
 
     The other arguments are those of `from_features`.
 
+    >>> from scipy import sparse
     >>> stay, swap = sparse.eye_array(2), sparse.csr_array([[0, 1], [1, 0]])
     >>> mdp = from_tabular([stay, swap], [[1, 0.5], [1.2, -np.inf]])
     >>> mdp.task.available.tolist()

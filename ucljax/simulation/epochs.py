@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float
 
 from ucljax.agents.protocol import Transitions
 from ucljax.core.arrays import Count, Scalar, take
-from ucljax.core.forms import fused, in_lockstep
+from ucljax.core.forms import in_lockstep
+from ucljax.core.fusion import fused
 from ucljax.core.loops import each, when
 from ucljax.core.streams import uniform
 from ucljax.mdp.task import Task

@@ -90,6 +90,14 @@ def agent_of(spec: str | Callable[..., Any]) -> Source:
     return _resolve(spec, "agent", AGENTS)
 
 
+def names_own_code(study: Study) -> bool:
+    """Whether a study's family, or any of its agents, is a function of the user's."""
+    family = study.family
+    data = isinstance(family, str) and (names_a_file(family) or family.lower().startswith("gym:"))
+    agents = {agent for grid in study.grids() for agent in grid.get("agent", ())}
+    return not (data or family in RANDOM_FAMILIES | FIXED_FAMILIES) or not agents <= AGENTS.keys()
+
+
 def _once_each(build: Callable[..., Any]) -> Callable[..., Any]:
     """`build`, called on the host, once for each set of arguments. Unlike `cache`, it pickles."""
     built: dict[str, Any] = {}

@@ -1,7 +1,6 @@
 """Playing a batch of seeds for a slice of time. Threads and Ray workers both call `play`."""
 
 import dataclasses
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -24,6 +23,7 @@ from ucljax.simulation.ticks import Progress, Setup
 from ucljax.sweeps.describing.cells import Cell, seed_keys
 from ucljax.sweeps.measurements import MEASUREMENTS
 from ucljax.sweeps.running.devices import current_device, simulating
+from ucljax.sweeps.running.programs import Program
 from ucljax.sweeps.storing.parts import CARRY_VERSION, Arrays, Part, StaleCarryError
 
 _CALL_SECONDS = 0.25  # short enough for Ctrl-C and the progress bar
@@ -33,12 +33,6 @@ _WINDOW = 12  # checkpoints in one call: early ones lie so close that calls woul
 _SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
 _ROWS = 3072  # of measurements that one call returns, over all seeds
 LARGE_CARRY = 2**24  # bytes of a seed, from which a copy costs more than a call per checkpoint
-_CPU = {
-    "xla_backend_optimization_level": 1,  # the loops are short, and unrolled by hand
-    "xla_cpu_prefer_vector_width": 512,
-    # With YNNPACK's sums, memory grows by a megabyte a sweep until the call ends.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
-}
 _ANCHOR = "probes.anchor."
 
 
@@ -87,13 +81,18 @@ def start_arguments(cell: Cell) -> tuple[Agent[Any], np.ndarray, float | None, R
     return cell.agent(), epsilons, cell.leap or None, cell.rollout
 
 
+def batch_shapes(cell: Cell, width: int) -> tuple[MDP, Carry]:
+    """The shapes of so many models of a cell, and of their runs."""
+
+    def stacked(tree: Any, seeds: int, first: int) -> Any:
+        return jax.tree.map(lambda s: s.update(shape=(seeds, *s.shape[first:])), tree)
+
+    one = np.zeros(1, np.int64), stacked(cell.outline, 1, 0), *start_arguments(cell)
+    return stacked(cell.outline, width, 0), stacked(Program(start_batch).shapes(*one), width, 1)
+
+
 def _climb_batch(setup: Setup, progress: Progress, *rest: Any) -> Any:
     return jax.vmap(climb, (0, None, 0, None))(Carry(setup, progress), *rest)
-
-
-@functools.cache
-def _jitted(function: Callable[..., Any], lockstep: bool, donated: tuple[int, ...] = ()) -> Any:
-    return jax.jit(function, donate_argnums=donated, compiler_options={} if lockstep else _CPU)
 
 
 def bytes_of(tree: Any) -> int:
@@ -105,8 +104,8 @@ def _moves_in_place(carry: Carry) -> bool:
     return bytes_of(carry.progress) > LARGE_CARRY * len(carry.progress.round)
 
 
-def _climber(carry: Carry) -> Any:
-    return _jitted(_climb_batch, in_lockstep(), (1,) if _moves_in_place(carry) else ())
+def _climber(carry: Carry) -> Program:
+    return Program(_climb_batch, (1,) if _moves_in_place(carry) else ())
 
 
 def _step(carry: Carry, ladder: np.ndarray, steps: np.ndarray, sweeps: int) -> Any:
@@ -122,23 +121,20 @@ def _rows(chunk: Chunk, carry: Carry) -> int:
 
 
 def _compile_programs(chunk: Chunk) -> None:
-    """Compile the programs that draw, start and climb side by side, the longest first."""
+    """Compile the program that climbs and, beside it, those that draw and start."""
     cell, seeds = chunk.cell, np.resize(chunk.seeds, chunk.width)
-    models = jax.tree.map(lambda s: s.update(shape=(chunk.width, *s.shape)), cell.outline)
-    starting = _jitted(start_batch, in_lockstep()).trace(seeds, models, *start_arguments(cell))
-    carry = starting.out_info
-    climbing = _climber(carry).trace(*carry, np.ones(_rows(chunk, carry), int), 0 * seeds, 1)
-    device = current_device()
+    (models, carry), device = batch_shapes(cell, chunk.width), current_device()
+    climbing = _climber(carry).lowered(*carry, np.ones(_rows(chunk, carry), int), 0 * seeds, 1)
 
-    def compiled(lowered: Any) -> None:
+    def compiled() -> None:
         with jax.default_device(device), simulating():
-            lowered.compile()
+            climbing.compile()
 
-    with futures.ThreadPoolExecutor() as threads:
-        compiling = [threads.submit(compiled, traced.lower()) for traced in (climbing, starting)]
+    with futures.ThreadPoolExecutor(1) as thread:
+        compiling = thread.submit(compiled)
+        Program(start_batch).lowered(seeds, models, *start_arguments(cell)).compile()
         cell.models(seeds)
-    for future in compiling:
-        future.result()
+    compiling.result()
 
 
 class _Pace:
@@ -213,10 +209,9 @@ class _Batch:
         self._count, self._lanes = len(seeds), np.arange(width)
         self._park = jax.device_get if len(seeds) > width else lambda carry: carry
         self.pieces: dict[int, Carry] = {}
-        starting = _jitted(start_batch, in_lockstep())
         for first in range(0, len(seeds), width):
             own = seeds[np.minimum(first + self._lanes, len(seeds) - 1)]
-            carry = starting(own, cell.models(own), *start_arguments(cell))
+            carry = Program(start_batch)(own, cell.models(own), *start_arguments(cell))
             if saved:
                 carry = _unpack({k: a[first : first + width] for k, a in saved.items()}, carry)
             self.pieces[first] = self._park(carry)

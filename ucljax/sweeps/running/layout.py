@@ -6,14 +6,13 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-import numpy as np
 
 from ucljax.simulation.bisection import MAX_DOUBLINGS
 from ucljax.simulation.epochs import is_walked
 from ucljax.simulation.referee import fine_particles
 from ucljax.sweeps.describing.cells import Cell
 from ucljax.sweeps.describing.study import Study
-from ucljax.sweeps.running.chunks import LARGE_CARRY, Chunk, bytes_of, start_arguments, start_batch
+from ucljax.sweeps.running.chunks import LARGE_CARRY, Chunk, batch_shapes, bytes_of, start_arguments
 from ucljax.sweeps.running.devices import Hardware
 
 _ROUNDS_TO_COPY = 10**4  # which pay for the copies of a large carry that probes make
@@ -43,8 +42,7 @@ def _structure(tree: Any) -> Hashable:
 
 def _footprint(cell: Cell) -> Footprint:
     task, arguments = cell.outline.task, start_arguments(cell)
-    batch = jax.tree.map(lambda s: jax.ShapeDtypeStruct((1, *s.shape), s.dtype), cell.outline)
-    carry = jax.eval_shape(start_batch, np.zeros(1, np.int64), batch, *arguments)
+    _, carry = batch_shapes(cell, 1)
     samplers = 16 * (task.states + MAX_DOUBLINGS) * task.states**2 if cell.leap else 0
     if is_walked(task):  # the referee's particles, instead
         samplers = (

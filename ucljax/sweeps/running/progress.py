@@ -142,7 +142,7 @@ def run_with_progress(job: Job, *, shown: bool = True) -> None:
 
 def _consolidate(job: Job) -> None:
     if job.study.out:
-        from ucljax.sweeps.storing.dataset import consolidate  # xarray is slow to import
+        from ucljax.sweeps.storing.netcdf import consolidate  # HDF5 is slow to import
 
         job.note_finished()
         consolidate(job.store)

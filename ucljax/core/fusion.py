@@ -1,0 +1,118 @@
+"""Having XLA compile a CPU program to one function, where it would dispatch kernel after kernel."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap, sequential_vmap
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
+from jaxtyping import Array
+
+# What XLA's single-function CPU emitter handles. It has no scatter, sort, LAPACK or callback,
+# and its matrix product is a naive loop, so kernels with those or a large product run unfused.
+_FUSIBLE_NAMES = """
+    abs add and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp clz concatenate
+    cond convert_element_type copy cos custom_vmap_call div dynamic_slice dynamic_update_slice
+    eq erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p lt max
+    min mul ne neg not optimization_barrier or pad pow reduce_and reduce_max reduce_min
+    reduce_or reduce_sum rem reshape rev round rsqrt scan select_n shift_left shift_right_arithmetic
+    shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub
+    threefry2x32 transpose unstack while xla_metadata_value xor custom_jvp_call
+    logistic tanh sin erf tile random_wrap random_unwrap random_bits random_split random_fold_in
+    cumsum cummax
+"""
+_FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
+_SMALL_PRODUCT = 1024  # entries of an operand
+_LARGE = 2**17  # bytes: copying so large a piece of a table costs more than XLA's threads do
+_HUGE = 2**21  # entries: XLA would not fuse the call, and would copy the array in and out
+
+
+def _is_fusible(equation: JaxprEqn) -> bool:
+    if equation.primitive.name == "dot_general":
+        shapes = (getattr(operand.aval, "shape", ()) for operand in equation.invars)
+        return max(map(math.prod, shapes)) <= _SMALL_PRODUCT
+    return equation.primitive.name in _FUSIBLE
+
+
+def unfusible(jaxpr: Jaxpr) -> set[str]:
+    """The primitives in `jaxpr` that keep it from compiling to one function."""
+    own = {equation.primitive.name for equation in jaxpr.eqns if not _is_fusible(equation)}
+    return own.union(*map(unfusible, subjaxprs(jaxpr)))
+
+
+def fused(function: Callable[..., Any], used: int = 0) -> Callable[..., Any]:
+    """Ask XLA for one native function, which it makes unasked only of small loops."""
+    # The emitter aborts on an unused argument, so all but the first `used` are handed back.
+    call = jax.jit(lambda *args: lax.optimization_barrier((function(*args), args[used:])))
+
+    def tagged(*args: Any) -> Any:
+        fusible = not unfusible(call.trace(*args).jaxpr.jaxpr)
+        tags = {"xla_cpu_small_call": "true"} if fusible else {}
+        args = lax.optimization_barrier(args)  # XLA would move a constant in, and leave it unused
+        # Kept apart from its caller, the function rounds alike in a batch of any size.
+        return set_xla_metadata(call(*args), inlineable="false", **tags)[0]
+
+    return tagged
+
+
+def apart(access: Callable[..., Array], piece: int, *args: Any) -> Array:
+    """An access to a `piece` of so many bytes of a batch's table, in a call of its own.
+
+    XLA takes a kernel that has a whole table as an operand for heavy work. Two of them side by
+    side make it give up the single function for threads, which is up to 40 times slower.
+    """
+    if piece >= _LARGE:
+        return access(*args)
+    return set_xla_metadata(jax.jit(access)(*args), inlineable="false")
+
+
+def _row(table: Array, seed: Array) -> Array:
+    return lax.dynamic_index_in_dim(table, seed, keepdims=False, allow_negative_indices=False)
+
+
+def _with_row(table: Array, seed: Array, row: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(table, row, seed, 0, allow_negative_indices=False)
+
+
+def _seed_by_seed(function: Callable[..., Any], seeds: int, batched: Any, *args: Any) -> Any:
+    """`lax.map` as one function, since a kernel for each array in and out is slow to compile."""
+
+    def result(seed: Array, args: Any) -> Any:
+        def own(table: Array, has_seeds: bool) -> Array:
+            return apart(_row, table.nbytes // seeds, table, seed) if has_seeds else table
+
+        return function(*jax.tree.map(own, args, tuple(batched)))
+
+    def fill(tables: Any, args: Any) -> Any:
+        def visit(seed: Array, tables: Any) -> Any:
+            rows = result(seed, args)
+            return jax.tree.map(lambda t, r: apart(_with_row, r.nbytes, t, seed, r), tables, rows)
+
+        return lax.fori_loop(jnp.int32(0), jnp.int32(seeds), visit, tables)
+
+    rows = jax.eval_shape(result, jnp.int32(0), args)
+    tables = jax.tree.map(lambda row: jnp.zeros((seeds, *row.shape), row.dtype), rows)
+    return fused(fill, used=1)(tables, args)
+
+
+def in_sequence(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The native form of a one-seed function, whose `vmap` takes one seed after another."""
+    one_function = fused(function)
+
+    def run(*args: Any) -> Any:
+        largest = max(map(np.size, jax.tree.leaves(args)), default=0)
+        return (function if largest > _HUGE else one_function)(*args)
+
+    kernel = custom_vmap(run)
+
+    @kernel.def_vmap
+    def batch(seeds: int, batched: Any, *args: Any) -> Any:
+        results = _seed_by_seed(sequential_vmap(run), seeds, batched, *args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return kernel
