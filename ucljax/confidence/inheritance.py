@@ -11,7 +11,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Integer
 
 from ucljax.confidence.ellipsoid import Ellipsoid
-from ucljax.confidence.levels import Levels, Sample, Schedule, fitted, window, with_window
+from ucljax.confidence.levels import (
+    Levels,
+    Sample,
+    Schedule,
+    fitted,
+    level_of,
+    window,
+    with_level,
+    with_window,
+)
 from ucljax.confidence.packed import Packed, fold_up
 from ucljax.core.arrays import count_up, put, stored, take
 from ucljax.core.checks import check_shapes
@@ -123,7 +132,9 @@ def _activate(schedule: Schedule, levels: Levels, wanted: Array) -> tuple[Levels
     derived = (*fit, schedule.radius((top + 2).astype(dtype), log_det), log_det)
     changes = wanted & (top + 1 < levels.size) & (share > 0)
     parts = jax.tree.map(
-        lambda part, new: put(part, top + 1, jnp.where(changes, new, take(part, top + 1))),
+        lambda part, new: with_level(
+            part, top + 1, jnp.where(changes, new, level_of(part, top + 1))
+        ),
         levels[:4],
         derived,
     )

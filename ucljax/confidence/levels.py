@@ -16,9 +16,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer
 
 from ucljax.confidence.ellipsoid import Ellipsoid
 from ucljax.confidence.packed import Packed, is_wide
-from ucljax.core.arrays import contract, larger, smaller, stored, take
+from ucljax.core.arrays import contract, larger, put, smaller, stored, take
 from ucljax.core.checks import check_shapes
 from ucljax.core.forms import in_lockstep
+from ucljax.core.fusion import HEAVY, apart
 from ucljax.core.gradients import lowest
 from ucljax.core.loops import each
 from ucljax.core.precision import checked, counter, is_traced, positive
@@ -76,7 +77,7 @@ class Levels(NamedTuple):
     def ellipsoid(self, index: ArrayLike, block: ArrayLike | None = None) -> Ellipsoid:
         """The set of one level, or a single block of it."""
         if block is None or self.estimate.shape[-1] == 1:
-            estimate, factor, radius = jax.tree.map(lambda part: take(part, index), self[:3])
+            estimate, factor, radius = jax.tree.map(lambda part: level_of(part, index), self[:3])
             return Ellipsoid(estimate, stored(factor.factors()) if self.packed else factor, radius)
         first, last = (jnp.asarray(at, jnp.int32) for at in (index, block))
         estimate, factor = (window(part, first, 1, last)[0] for part in self[:2])
@@ -94,6 +95,22 @@ class Levels(NamedTuple):
         return _block(Ellipsoid(*self[:3]), block)
 
 
+def _access(access: Callable[..., Array], part: Array, *args: Any) -> Array:
+    if in_lockstep() or part.nbytes < HEAVY:
+        return access(part, *args)
+    return apart(access, part.nbytes // len(part), part, *args)
+
+
+def level_of(part: Array, index: ArrayLike) -> Array:
+    """One level of one array of a stack."""
+    return _access(take, part, index)
+
+
+def with_level(part: Array, index: ArrayLike, new: Array) -> Array:
+    """One array of a stack, with a level replaced."""
+    return _access(put, part, index, new)
+
+
 def _corner(part: Array, first: Array, block: ArrayLike) -> tuple[ArrayLike, ...]:
     return (first, *[0 * first] * (part.ndim - 2), block)[: part.ndim]
 
@@ -103,7 +120,8 @@ def window(part: Array | Packed, first: Array, width: int, block: ArrayLike) -> 
     if isinstance(part, Packed):
         return stored(part.window(first, width, block).factors())
     shape = (width, *part.shape[1:-1], 1)[: part.ndim]
-    return lax.dynamic_slice(part, _corner(part, first, block), shape, allow_negative_indices=False)
+    read = functools.partial(lax.dynamic_slice, slice_sizes=shape, allow_negative_indices=False)
+    return _access(read, part, _corner(part, first, block))
 
 
 def with_window(
@@ -112,8 +130,8 @@ def with_window(
     """One array of a stack with a `window` replaced, in which only some levels have `changed`."""
     if isinstance(part, Packed):
         return part.holding(first, block, new, changed[:, None])
-    corner = _corner(part, first, block)
-    return lax.dynamic_update_slice(part, new, corner, allow_negative_indices=False)
+    write = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
+    return _access(write, part, new, _corner(part, first, block))
 
 
 def _block(whole: Ellipsoid, block: ArrayLike | None) -> Ellipsoid:

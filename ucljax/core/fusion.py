@@ -28,6 +28,7 @@ _FUSIBLE_NAMES = """
 """
 _FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
 _SMALL_PRODUCT = 1024  # entries of an operand
+HEAVY = 2**18  # bytes of a table, from which its accesses need to be `apart`
 _LARGE = 2**17  # bytes: copying so large a piece of a table costs more than XLA's threads do
 _HUGE = 2**21  # entries: XLA would not fuse the call, and would copy the array in and out
 
@@ -45,23 +46,21 @@ def unfusible(jaxpr: Jaxpr) -> set[str]:
     return own.union(*map(unfusible, subjaxprs(jaxpr)))
 
 
-def fused(function: Callable[..., Any], used: int = 0) -> Callable[..., Any]:
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """Ask XLA for one native function, which it makes unasked only of small loops."""
-    # The emitter aborts on an unused argument, so all but the first `used` are handed back.
-    call = jax.jit(lambda *args: lax.optimization_barrier((function(*args), args[used:])))
+    call = jax.jit(function)
 
     def tagged(*args: Any) -> Any:
         fusible = not unfusible(call.trace(*args).jaxpr.jaxpr)
         tags = {"xla_cpu_small_call": "true"} if fusible else {}
-        args = lax.optimization_barrier(args)  # XLA would move a constant in, and leave it unused
         # Kept apart from its caller, the function rounds alike in a batch of any size.
-        return set_xla_metadata(call(*args), inlineable="false", **tags)[0]
+        return set_xla_metadata(call(*lax.optimization_barrier(args)), inlineable="false", **tags)
 
     return tagged
 
 
 def apart(access: Callable[..., Array], piece: int, *args: Any) -> Array:
-    """An access to a `piece` of so many bytes of a batch's table, in a call of its own.
+    """An access to a `piece` of so many bytes of a table, in a call of its own.
 
     XLA takes a kernel that has a whole table as an operand for heavy work. Two of them side by
     side make it give up the single function for threads, which is up to 40 times slower.
@@ -80,7 +79,7 @@ def _with_row(table: Array, seed: Array, row: Array) -> Array:
 
 
 def _seed_by_seed(function: Callable[..., Any], seeds: int, batched: Any, *args: Any) -> Any:
-    """`lax.map` as one function, since a kernel for each array in and out is slow to compile."""
+    """`lax.map` as one function, which would otherwise dispatch a kernel for each array."""
 
     def result(seed: Array, args: Any) -> Any:
         def own(table: Array, has_seeds: bool) -> Array:
@@ -97,7 +96,7 @@ def _seed_by_seed(function: Callable[..., Any], seeds: int, batched: Any, *args:
 
     rows = jax.eval_shape(result, jnp.int32(0), args)
     tables = jax.tree.map(lambda row: jnp.zeros((seeds, *row.shape), row.dtype), rows)
-    return fused(fill, used=1)(tables, args)
+    return fused(fill)(tables, args)
 
 
 def in_sequence(function: Callable[..., Any]) -> Callable[..., Any]:

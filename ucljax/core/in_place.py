@@ -81,6 +81,8 @@ def _apply(step: JaxprEqn, operands: list[Any]) -> Sequence[_Value]:
     if any(isinstance(operand, _Row) for operand in operands):
         if name == "jit":
             return _evaluate(params["jaxpr"], operands)
+        if name == "xla_metadata_value":
+            return operands
         if name == "while":
             return _loop(operands, **params)
         if name == "dynamic_update_slice" and _is_writable(row := operands[0]):
@@ -150,7 +152,7 @@ def in_place(step: Callable[..., Any]) -> Callable[..., Any]:
         axes = jax.tree.map({True: 0}.get, batched[0])
         states = jax.vmap(lambda state: state, (axes,), axis_size=seeds)(states)
         with form(NATIVE):
-            sweep = fused(functools.partial(_step_each, step, batched[1:]), used=1)
+            sweep = fused(functools.partial(_step_each, step, batched[1:]))
             results = jax.custom_batching.sequential_vmap(sweep)(states, *others)
         return results, jax.tree.map(lambda _: True, results)
 

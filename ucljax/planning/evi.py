@@ -88,7 +88,7 @@ def _fresh(
     low, high = task.support_min(reached), task.support_max(reached)
     ceiling = jnp.broadcast_to(high - known, task.rewards.size)
     unknown, bound = bound.least(task, levels, x, ceiling)
-    return larger(low, jnp.where(unknown >= ceiling, high, known + unknown)), bound
+    return stored(larger(low, jnp.where(unknown >= ceiling, high, known + unknown))), bound
 
 
 @local
