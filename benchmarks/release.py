@@ -53,6 +53,7 @@ def released():
 def measured(folder, case, cache):
     """One `ucljax run` of the version in `folder`, with its programs cached in `cache`."""
     environment = {"PYTHONPATH": str(folder), "JAX_COMPILATION_CACHE_DIR": str(cache)}
+    environment["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has its bytecode
     with tempfile.TemporaryDirectory() as out:
         arguments = [out if word == "OUT" else word for word in case.split()]
         seconds, peak, (line,) = command(*arguments, cwd=folder, env=os.environ | environment)

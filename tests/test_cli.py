@@ -166,4 +166,4 @@ def test_programs_are_cached_privately(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     output_of(python("-m", "ucljax", "run", *POLICY, "--agent", "mbie-eb", "--rounds", 1))
     assert (tmp_path / "ucljax").stat().st_mode & 0o777 == 0o700
-    assert list((tmp_path / "ucljax" / "programs").glob("jit__climb*"))
+    assert list((tmp_path / "ucljax" / "programs").glob("jit_call*"))

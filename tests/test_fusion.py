@@ -49,6 +49,15 @@ def test_it_is_the_attribute_that_makes_it_so(attribute, monkeypatch, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("d", "seeds"), [(4, 8), (64, 1)])
+def test_a_batch_and_a_large_stack_dispatch_nothing_for_a_round(d, seeds, tmp_path):
+    carry = ucljax.start(KEY, ucljax.envs.mixture(KEY, 2, 2, d), ucljax.upac_uclk(0.05))
+    carries = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * seeds), carry)
+    advance = jax.jit(jax.vmap(lambda carry: ucljax.advance(carry, 50).progress))
+    assert len(dispatched(lambda: advance(carries), tmp_path)) < 150
+
+
+@pytest.mark.long
 def test_a_step_of_many_seeds_is_one_operation_and_copies_no_stack(tmp_path):
     task, agent = small().task, ucljax.upac_uclk(0.05)
     states = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * 500), agent.init(KEY, task))

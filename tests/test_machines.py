@@ -88,11 +88,12 @@ def test_a_truncated_cache_is_mended_and_any_encoding_gets_the_table(tmp_path, m
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
     command = ("-m", "ucljax", *HARD, "--agent", "mbie-eb", "--gap", "policy")
     assert "e = 0.1" in output_of(python(*command, encoding="cp1252"))
-    (program,) = tmp_path.glob("jit__climb*")
-    size = program.stat().st_size
-    program.write_bytes(program.read_bytes()[:100])
+    sizes = {p: p.stat().st_size for kind in ("jit_call*", "traced-*") for p in tmp_path.glob(kind)}
+    assert len(sizes) == 5
+    for program in sizes:
+        program.write_bytes(program.read_bytes()[:100])
     assert "cache" not in python(*command, encoding="cp1252").communicate()[1]
-    assert program.stat().st_size > size / 2
+    assert all(program.stat().st_size > size / 2 for program, size in sizes.items())
 
 
 def test_no_module_imports_itself_through_others():

@@ -20,8 +20,8 @@ from ucljax.sweeps.storing.parts import tabulated
 _SETTINGS = {"instance", "tol", "seeds", "first_seed", "rounds", "gap", "dtype"}
 
 
-def _finished(job: Job, cell: Cell, entry: StoredCell) -> dict[str, Any]:
-    """The variables of the study's finished seeds, in the rounds that tell if they settled."""
+def _summary(job: Job, cell: Cell, entry: StoredCell) -> summary.Cell | None:
+    """That of the study's finished seeds, from the rounds that tell if they settled."""
     last, wanted = job.study.rounds, job.study.seed_range
     table: dict[str, Any] = {}
     ladder = np.array(checkpoints(last))
@@ -42,7 +42,7 @@ def _finished(job: Job, cell: Cell, entry: StoredCell) -> dict[str, Any]:
                     table[name] = np.full((len(wanted), *values.shape[1:]), np.nan)
                 table[name][rows[asked]] = values[asked]
     axes = {"seed": wanted, "round": rounds, "epsilon": cell.epsilons}
-    return table and table | axes
+    return summary.reduced(table | axes, cell.options, entry) if table else None
 
 
 def _unavailable_pairs(cell: Cell) -> int:
@@ -125,8 +125,7 @@ def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[
 def summaries(job: Job) -> Iterator[tuple[Cell, StoredCell, summary.Cell]]:
     """Each cell of which some seed has finished, with its summary."""
     for cell, entry in zip(job.cells, job.own_entries(), strict=True):
-        data = _finished(job, cell, entry)
-        if data and (found := summary.reduced(data, cell.options, entry)):
+        if found := _summary(job, cell, entry):
             yield cell, entry, found
 
 

@@ -6,6 +6,7 @@ JAX's own cache spares the compiler, but finds a program only by tracing it.
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 import pickle
 import zlib
 from collections.abc import Callable, Hashable, Iterator
@@ -43,14 +44,16 @@ def kept_in(folder: Path) -> Iterator[None]:
 
 @functools.cache
 def _own_code() -> str:
-    return joblib.hash([*map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py")))])
+    """A digest of ucljax's source, and of the versions of the libraries that it traces."""
+    source = map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py")))
+    return joblib.hash([*source, *map(importlib.metadata.version, ("jax", "jaxlib", "optax"))])
 
 
 def _path(*key: Hashable) -> Path | None:
     """Where what depends on `key` is kept, if it is."""
     if not _folders or in_lockstep():
         return None
-    name = joblib.hash((key, _own_code(), jax.__version__, repr(jax.config.values)))
+    name = joblib.hash((key, _own_code(), repr(jax.config.values)))
     return _folders[-1] / f"traced-{name}"
 
 
@@ -106,7 +109,7 @@ class Program:
         # Its results are tied to a device. Untied arguments would be compiled for a second time.
         return jax.jit(
             _kept(path, traced).call,
-            in_shardings=jax.sharding.SingleDeviceSharding(current_device()),
+            in_shardings=jax.sharding.make_single_device_sharding(current_device()),
             donate_argnums=self.donated,
             compiler_options=CPU_OPTIONS,
         )
