@@ -8,6 +8,7 @@ import pytest
 import ucljax
 from tests.helpers import KEY, small
 from ucljax.core import forms, fusion
+from ucljax.core.arrays import put
 from ucljax.simulation.loop import play_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:builtin type event_stats")
@@ -55,6 +56,15 @@ def test_a_batch_and_a_large_stack_dispatch_nothing_for_a_round(d, seeds, tmp_pa
     carries = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * seeds), carry)
     advance = jax.jit(jax.vmap(lambda carry: ucljax.advance(carry, 50).progress))
     assert len(dispatched(lambda: advance(carries), tmp_path)) < 150
+
+
+def test_a_batch_of_one_moves_a_large_state_in_place():
+    def grown(table):
+        return jax.lax.fori_loop(0, 3, lambda step, table: put(table, step, table[0] + 1), table)
+
+    moved = jax.jit(jax.vmap(forms.seed_kernel(grown)), donate_argnums=0)
+    memory = moved.lower(jax.numpy.ones((1, 2**22))).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 2
 
 
 @pytest.mark.long

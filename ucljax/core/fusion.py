@@ -95,6 +95,9 @@ def _seed_by_seed(function: Callable[..., Any], seeds: int, batched: Any, *args:
         return lax.fori_loop(jnp.int32(0), jnp.int32(seeds), visit, tables)
 
     rows = jax.eval_shape(result, jnp.int32(0), args)
+    # Nothing is gained for one seed, and large results would only be copied once more.
+    if seeds == 1 or any(row.size * row.dtype.itemsize >= _LARGE for row in jax.tree.leaves(rows)):
+        return jax.vmap(function, jax.tree.map({True: 0}.get, tuple(batched)))(*args)
     tables = jax.tree.map(lambda row: jnp.zeros((seeds, *row.shape), row.dtype), rows)
     return fused(fill)(tables, args)
 
