@@ -33,6 +33,7 @@ SLOW_CASES = [
 SHORT_CASES = [
     "mixture --seeds 16 --rounds 1000",
     "mixture --seeds 16 --rounds 1000 --leap 0.05",
+    "mixture --seeds 1024 --rounds 100",  # a batch of several seeds takes longer to compile
 ]
 STORED_CASES = [
     "mixture --radius-scale 0.1 --seeds 1024 --out OUT",

@@ -50,12 +50,26 @@ def test_it_is_the_attribute_that_makes_it_so(attribute, monkeypatch, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("d", "seeds"), [(4, 8), (64, 1)])
-def test_a_batch_and_a_large_stack_dispatch_nothing_for_a_round(d, seeds, tmp_path):
-    carry = ucljax.start(KEY, ucljax.envs.mixture(KEY, 2, 2, d), ucljax.upac_uclk(0.05))
-    carries = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * seeds), carry)
-    advance = jax.jit(jax.vmap(lambda carry: ucljax.advance(carry, 50).progress))
-    assert len(dispatched(lambda: advance(carries), tmp_path)) < 150
+def test_a_run_with_a_large_stack_is_one_operation(tmp_path):
+    carry = ucljax.start(KEY, ucljax.envs.mixture(KEY, 2, 2, 64), ucljax.upac_uclk(0.05))
+    assert len(dispatched(lambda: ucljax.advance(carry, 20), tmp_path)) == 1
+
+
+@pytest.mark.long
+def test_a_large_stack_is_updated_alike_in_a_batch():
+    task, agent = ucljax.envs.mixture(KEY, 2, 2, 32).task, ucljax.upac_uclk(0.05)
+    state = agent.init(KEY, task)
+    assert state.levels.factor.nbytes > fusion.HEAVY
+
+    def rounds(action):
+        def update(t, state):
+            return agent.update(state, task, t % 2, action, t // 2 % 2)[0]
+
+        return jax.lax.fori_loop(0, 12, update, state).levels.factor
+
+    batch = jax.jit(jax.vmap(rounds))(jax.numpy.arange(2))
+    assert jax.numpy.allclose(batch[1], jax.jit(rounds)(1), rtol=1e-9)
+    assert not jax.numpy.allclose(batch[0], batch[1])
 
 
 def test_a_batch_of_one_moves_a_large_state_in_place():

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 from jaxtyping import Array
@@ -24,7 +22,6 @@ _FUSIBLE_NAMES = """
     shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub
     threefry2x32 transpose unstack while xla_metadata_value xor custom_jvp_call
     logistic tanh sin erf tile random_wrap random_unwrap random_bits random_split random_fold_in
-    cumsum cummax
 """
 _FUSIBLE = frozenset(_FUSIBLE_NAMES.split())
 _SMALL_PRODUCT = 1024  # entries of an operand
@@ -70,38 +67,6 @@ def apart(access: Callable[..., Array], piece: int, *args: Any) -> Array:
     return set_xla_metadata(jax.jit(access)(*args), inlineable="false")
 
 
-def _row(table: Array, seed: Array) -> Array:
-    return lax.dynamic_index_in_dim(table, seed, keepdims=False, allow_negative_indices=False)
-
-
-def _with_row(table: Array, seed: Array, row: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(table, row, seed, 0, allow_negative_indices=False)
-
-
-def _seed_by_seed(function: Callable[..., Any], seeds: int, batched: Any, *args: Any) -> Any:
-    """`lax.map` as one function, which would otherwise dispatch a kernel for each array."""
-
-    def result(seed: Array, args: Any) -> Any:
-        def own(table: Array, has_seeds: bool) -> Array:
-            return apart(_row, table.nbytes // seeds, table, seed) if has_seeds else table
-
-        return function(*jax.tree.map(own, args, tuple(batched)))
-
-    def fill(tables: Any, args: Any) -> Any:
-        def visit(seed: Array, tables: Any) -> Any:
-            rows = result(seed, args)
-            return jax.tree.map(lambda t, r: apart(_with_row, r.nbytes, t, seed, r), tables, rows)
-
-        return lax.fori_loop(jnp.int32(0), jnp.int32(seeds), visit, tables)
-
-    rows = jax.eval_shape(result, jnp.int32(0), args)
-    # Nothing is gained for one seed, and large results would only be copied once more.
-    if seeds == 1 or any(row.size * row.dtype.itemsize >= _LARGE for row in jax.tree.leaves(rows)):
-        return jax.vmap(function, jax.tree.map({True: 0}.get, tuple(batched)))(*args)
-    tables = jax.tree.map(lambda row: jnp.zeros((seeds, *row.shape), row.dtype), rows)
-    return fused(fill)(tables, args)
-
-
 def in_sequence(function: Callable[..., Any]) -> Callable[..., Any]:
     """The native form of a one-seed function, whose `vmap` takes one seed after another."""
     one_function = fused(function)
@@ -110,11 +75,4 @@ def in_sequence(function: Callable[..., Any]) -> Callable[..., Any]:
         largest = max(map(np.size, jax.tree.leaves(args)), default=0)
         return (function if largest > _HUGE else one_function)(*args)
 
-    kernel = custom_vmap(run)
-
-    @kernel.def_vmap
-    def batch(seeds: int, batched: Any, *args: Any) -> Any:
-        results = _seed_by_seed(sequential_vmap(run), seeds, batched, *args)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return kernel
+    return jax.custom_batching.sequential_vmap(run)

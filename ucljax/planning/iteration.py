@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, PRNGKeyArray
 
-from ucljax.core.arrays import LONG, greatest, larger, least, stored
+from ucljax.core.arrays import greatest, larger, least, stored
 from ucljax.core.checks import check_shapes
 from ucljax.core.gradients import highest
 from ucljax.core.loops import in_turns, when
@@ -157,15 +157,8 @@ def action_order(key: PRNGKeyArray, task: Task) -> Integer[Array, " A"]:
     [0, 1]
     """
     # One draw per action, so that padding leaves the order of the real ones alone.
-    actions = jnp.arange(task.rewards.shape[1])
-    lots, _ = substream(stream_of(key), actions)
-    if len(lots) > LONG:
-        return jnp.argsort(jnp.argsort(lots)).astype(jnp.int32)
-    # Counting gives the same ranks, and a sort would keep `start` from being one function.
-    ahead = jnp.where(
-        lots[:, None] == lots[None], actions[:, None] < actions[None], lots[:, None] < lots[None]
-    )
-    return ahead.sum(axis=0, dtype=jnp.int32)
+    lots, _ = substream(stream_of(key), jnp.arange(task.rewards.shape[1]))
+    return jnp.argsort(jnp.argsort(lots)).astype(jnp.int32)
 
 
 def greedy(q: Float[Array, "A S"], priority: Integer[Array, " A"]) -> Integer[Array, " S"]:
