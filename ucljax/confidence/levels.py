@@ -185,7 +185,7 @@ def least_over(
     if levels.size == 1:
         return smaller(ceiling, measure(first, levels.ellipsoid(0, block)))
     if in_lockstep() and levels.ellipsoids(block).factor.size <= _SMALL_STACK:
-        return least_at_once(levels, measure, ceiling, first, block)
+        return _least_at_once(levels, measure, ceiling, first, block)
 
     def going(search: tuple[Array, Array]) -> Array:
         return (search[0] < levels.active) & (enough is None or ~enough(search[1]))
@@ -197,7 +197,7 @@ def least_over(
     return lax.while_loop(going, step, (first, ceiling))[1]
 
 
-def least_at_once(
+def _least_at_once(
     levels: Levels,
     measure: Callable[[Array, Ellipsoid], Array],
     ceiling: Array,

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from ucljax.confidence.levels import Levels, least_at_once, least_over
+from ucljax.confidence.ellipsoid import Ellipsoid
+from ucljax.confidence.levels import Levels, least_over
 from ucljax.core.arrays import contract, larger, smaller, stored
 from ucljax.core.forms import in_lockstep
 from ucljax.core.loops import when
@@ -42,11 +43,16 @@ class ClosedForm(NamedTuple):
         return self
 
 
-class AtOnce(ClosedForm):
-    """`ClosedForm` without a loop over the levels, so that it can be differentiated."""
+class Reversible(ClosedForm):
+    """`ClosedForm` in a loop of fixed length, so that it has a reverse mode."""
 
     def least(self, task: Task, levels: Levels, x: Array, ceiling: Pairs) -> tuple[Pairs, Bound]:
-        return least_at_once(levels, lambda _, ellipsoid: ellipsoid.maximum(x), ceiling), self
+        def visit(best: Pairs, level: tuple[Array, Ellipsoid]) -> tuple[Pairs, None]:
+            active, ellipsoid = level
+            return lax.cond(active, lambda: smaller(ellipsoid.maximum(x), best), lambda: best), None
+
+        stack = jnp.arange(levels.size, dtype=jnp.int32) < levels.active, levels.ellipsoids()
+        return smaller(ceiling, lax.scan(visit, jnp.full_like(ceiling, jnp.inf), stack)[0]), self
 
 
 class Screened(NamedTuple):

@@ -13,14 +13,13 @@ from ucljax.core.arrays import larger, smaller, stored
 from ucljax.core.checks import check_shapes
 from ucljax.core.forms import seed_kernel
 from ucljax.core.gradients import differentiated_as, fixed_point
-from ucljax.core.loops import either
 from ucljax.core.precision import counter
 from ucljax.core.sharding import local
 from ucljax.mdp.features import Features, Memo, Regressors
 from ucljax.mdp.task import Task
 from ucljax.planning import iteration
 from ucljax.planning.blockwise import Blockwise
-from ucljax.planning.bounds import AtOnce, Bound, ClosedForm, Screened
+from ucljax.planning.bounds import Bound, ClosedForm, Reversible, Screened
 from ucljax.planning.dual import Planner, Tightened
 from ucljax.planning.iteration import PlanStatus, converge, finish_sweep, first_iterate
 
@@ -162,14 +161,16 @@ def ml_evi(task: Task, levels: Levels, plan: Plan) -> tuple[Plan, PlanStatus]:
 def _replay(task: Task, levels: Levels, first: Plan, sweeps: Array) -> Plan:
     """The first `sweeps` of a plan, up to `_REPLAYED`, in a loop that has a reverse mode."""
 
-    @jax.checkpoint
-    def step(plan: Plan, _: None) -> tuple[Plan, None]:
+    def sweep(plan: Plan) -> Plan:
         reached = task.at_successors(plan.value)
         regressors = plan.memo.features.at_all_pairs(task, reached)
-        moved = _backup(task, levels, plan, reached, regressors)[0]
-        return either(plan.sweeps < sweeps, moved, plan), None
+        return _backup(task, levels, plan, reached, regressors)[0]
 
-    return lax.scan(step, reopen(first._replace(bound=AtOnce())), length=_REPLAYED)[0]
+    @jax.checkpoint
+    def step(plan: Plan, _: None) -> tuple[Plan, None]:
+        return lax.cond(plan.sweeps < sweeps, sweep, lambda plan: plan, plan), None
+
+    return lax.scan(step, reopen(first._replace(bound=Reversible())), length=_REPLAYED)[0]
 
 
 def _at_fixed_point(result: Any, task: Task, levels: Levels, first: Plan) -> Any:
@@ -185,7 +186,7 @@ def _at_fixed_point(result: Any, task: Task, levels: Levels, first: Plan) -> Any
     def sweep(value: Array) -> Plan:
         reached = task.at_successors(value)
         near = reached + lag
-        fresh, _ = _fresh(task, levels, AtOnce(), near, features.at_all_pairs(task, near))
+        fresh, _ = _fresh(task, levels, Reversible(), near, features.at_all_pairs(task, near))
         carried = early.anchor_bound + task.support_max(reached - early.anchor)
         q = iteration.action_values(task, jnp.where(kept, carried, fresh - task.support_min(lag)))
         endless = plan._replace(value=value, tol=-jnp.ones_like(plan.tol), sweeps=jnp.int32(0))
