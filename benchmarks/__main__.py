@@ -39,6 +39,7 @@ SPEED = [
     rounds.linearity,
     rounds.arithmetic,
     interfaces.ways_in,
+    interfaces.tools,
     agents.agents,
     agents.planner_calls,
     leaping.leaps,

@@ -22,8 +22,12 @@ CASES = [
     ("riverswim", {}, 32, 10_000),
     ("hard", {"d": 3, "leap": 0.05}, 512, 10**12),
     *(("mixture", {"agent": agent}, 128, 10_000) for agent in list(AGENTS)[1:]),
-    ("mixture", {"planner": "row"}, 8, 300),
-    ("mixture", {"planner": "exact"}, 4, 60),
+    ("mixture", {"planner": "row"}, 8, 3000),
+    ("mixture", {"planner": "exact"}, 8, 1000),
+    ("mixture", {"misspecification": 0.1}, 128, 10_000),
+    ("gym:FrozenLake-v1", {"support": "known"}, 16, 3000),
+    ("bitstrings", {"leap": 0.1, "particles": 128}, 8, 10**5),
+    ("mixture", {"gap": "theorem"}, 128, 10_000),
     ("mixture", {"gap": "rollout"}, 8, 10_000),
 ]
 
@@ -77,3 +81,30 @@ def ways_in(repeats):
     """The rate per core of each way in, over the command line's. `sweep` includes its dataset."""
     for case in CASES:
         yield compare(repeats, *case)
+
+
+def tools(repeats):
+    """The time of `trace` over that of `simulate`, and of a gradient over that of its function."""
+    key, agent = jax.random.key(0), ucljax.upac_uclk(0.1)
+    for states, actions, d, rounds in [(5, 3, 6, 10**5), (50, 6, 20, 3000)]:
+        mdp = ucljax.envs.mixture(key, states, actions, d)
+        trace = ucljax.trace(key, mdp, agent, rounds)
+        levels, first = trace.agent_state.levels, ucljax.first_plan(mdp.task, tol=1e-6)
+
+        def optimal(theta, task=mdp.task):
+            return ucljax.optimal_value(ucljax.model(task, theta))[0]
+
+        def optimistic(gamma, task=mdp.task, levels=levels, first=first):
+            moved = task._replace(gamma=gamma)
+            return ucljax.optimistic_value(moved, ucljax.ml_evi(moved, levels, first)[0])[0]
+
+        def over(ours, plain, *arguments):
+            return ratios(*(timed(repeats, jax.jit(f), *arguments)[1] for f in (ours, plain)))
+
+        runs = (functools.partial(f, rounds=rounds) for f in (ucljax.trace, ucljax.simulate))
+        yield {
+            "model": f"S = {states}, A = {actions}, d = {d}",
+            "trace": over(*runs, key, mdp, agent),
+            "grad(optimal_value)": over(jax.grad(optimal), optimal, mdp.theta[:, 0]),
+            "grad(ml_evi)": over(jax.grad(optimistic), optimistic, 0.9),
+        }

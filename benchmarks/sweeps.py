@@ -90,6 +90,10 @@ FORECAST_CASES = [
     ("riverswim", {"seeds": 6, **LEAPING}),
     ("sixarms", {"agent": "uclk", "seeds": 256, **LEAPING}),
     ("gym:FrozenLake-v1", {"radius_scale": 0.003, "seeds": 4, **LEAPING, "rounds": 10**7}),
+    ("bitstrings", {"radius_scale": 0.1, "seeds": 4, "leap": 0.1, "rounds": 10**6}),
+    ("mixture", {"agent": "mbie-eb", "states": 32, "d": 4, "seeds": 8, **LEAPING}),
+    ("mixture", {"agent": "uclk-plus", "radius_scale": 0.1, "seeds": 512, **LEAPING}),
+    ("mixture", {"agent": "ucrl-vtr", "radius_scale": 0.1, "seeds": 128, "rounds": 10**5}),
 ]
 
 

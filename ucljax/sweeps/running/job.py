@@ -191,7 +191,7 @@ class Job:
             )
 
         def affordable(seconds: float) -> bool:  # in lockstep, few seeds get no further than many
-            long = seconds * seeds / self.workers > 20 * DEEP_TRIAL
+            long = seconds * seeds / self.workers > 10 * DEEP_TRIAL
             return (patient or long) and not self.hardware.accelerated
 
         return seconds_per_seed(chunk, play, affordable)

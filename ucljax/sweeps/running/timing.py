@@ -10,7 +10,7 @@ import numpy as np
 from ucljax.simulation.epochs import is_walked, steps_per_sweep
 from ucljax.sweeps.running.chunks import Chunk
 
-_SHORTEST_TRIAL, _LONGEST_TRIAL, DEEP_TRIAL = 0.15, 1.5, 4.0  # seconds
+_SHORTEST_TRIAL, _LONGEST_TRIAL, DEEP_TRIAL = 0.15, 1.5, 8.0  # seconds
 _SWEEPS_PER_PLAN = 3
 
 
@@ -85,7 +85,7 @@ def seconds_per_seed(
         return estimate
     estimate, finished = tried(1, DEEP_TRIAL)
     # A quick seed is one of many, and its time drowns in that of the calls.
-    if finished and (seeds := int(DEEP_TRIAL / 4 / estimate)) > 1:
+    if finished and (seeds := int(DEEP_TRIAL / 8 / estimate)) > 1:
         return tried(seeds, DEEP_TRIAL)[0]
     return estimate
 
