@@ -69,7 +69,7 @@ def _kept(path: Path, make: Callable[[], Any]) -> Any:
 def _signature(args: Any) -> Hashable:
     leaves, tree = jax.tree.flatten(args)
     arrays = (leaf if hasattr(leaf, "shape") else jax.typeof(leaf) for leaf in leaves)
-    return tree, tuple((a.shape, a.dtype.name, getattr(a, "weak_type", False)) for a in arrays)
+    return tree, tuple((a.shape, a.dtype, getattr(a, "weak_type", False)) for a in arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Program:
     def _jitted(self, args: Any) -> Any:
         if not _folders:
             return _traced_anew(self, in_lockstep())
-        key = self, _signature(args), current_device()
+        key = self, _signature(args), jax.default_device.value
         if key not in _at_hand:
             path = _path(*key[:2])
             _at_hand[key] = self._read(path, args) if path else _traced_anew(self, in_lockstep())
