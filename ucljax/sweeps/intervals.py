@@ -55,22 +55,26 @@ def mean_of(sums: np.ndarray, error: np.ndarray, most: Any = math.inf) -> Estima
 
 
 @functools.cache
-def quantile_ranks(seeds: int, delta: float) -> tuple[float, float, float]:
+def quantile_ranks(seeds: int, delta: float, interval: bool = True) -> tuple[float, float, float]:
     """The ranks, from 0, of the 1−δ quantile and of its interval's ends; NaN for too few seeds."""
     if round(seeds * delta, 9) < 1:
         return MISSING[:3]
+    own = math.ceil(round(seeds * (1 - delta), 9)) - 1
+    if not interval:  # which spares a command SciPy's import: 0.3 s and 20 MB
+        return own, math.nan, math.nan
     # The quantile lies at or above rank r unless r seeds or fewer fall below it.
     below = scipy.special.bdtr(np.arange(seeds), seeds, 1 - delta)
     low, high = np.searchsorted(below, [1 - _UPPER, _UPPER]) - [1, 0]
     ends = (float(rank) if 0 <= rank < seeds else math.nan for rank in (low, high))
-    return math.ceil(round(seeds * (1 - delta), 9)) - 1, next(ends), next(ends)
+    return own, next(ends), next(ends)
 
 
-def quantile_of(values: np.ndarray, delta: float) -> Estimate:
+def quantile_of(values: np.ndarray, delta: float, interval: bool) -> Estimate:
     """The 1−δ quantile over the first axis, between order statistics."""
     ordered = np.sort(values, axis=0)
-    ranks = quantile_ranks(len(values), delta)
-    return Estimate(*(ordered[0] * math.nan if math.isnan(r) else ordered[int(r)] for r in ranks))
+    ranks = quantile_ranks(len(values), delta, interval)
+    rows = (ordered[0] * math.nan if math.isnan(r) else ordered.take(int(r), 0) for r in ranks)
+    return Estimate(*rows)
 
 
 @functools.cache

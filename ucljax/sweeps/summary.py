@@ -162,14 +162,14 @@ class Cell:
         }
         return [fault for fault, present in found.items() if present]
 
-    def quantile(self, name: str) -> Estimate:
+    def quantile(self, name: str, interval: bool = True) -> Estimate:
         """The 1−δ quantile of a count, by ε.
 
         Where a seed's estimate is `mostly_noise`, it is that of the policy count, scaled by the
         ratio of the two means.
         """
         exact, own, before = (
-            quantile_of(counts, self.delta)
+            quantile_of(counts, self.delta, interval)
             for counts in (self._sound(self.policy_count), self._sound(name), self.earlier_mistakes)
         )
         steady = settling.steady(exact.value, before.value) & self.settled(name)[-1]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
@@ -29,6 +30,7 @@ from ucljax.sweeps.storing.parts import CARRY_VERSION, Arrays, Part, StaleCarryE
 _CALL_SECONDS = 0.25  # short enough for Ctrl-C and the progress bar
 _LOCKSTEP_CALL_SECONDS = 4.0  # a pause makes seeds wait for the slowest
 _LONGEST_CALL_SECONDS = 10.0
+_LOADING_SECONDS = 1.0  # a program that takes longer is not in the cache
 _WINDOW = 12  # checkpoints in one call: early ones lie so close that calls would cost the most
 _SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
 _ROWS = 3072  # of measurements that one call returns, over all seeds
@@ -121,20 +123,26 @@ def _rows(chunk: Chunk, carry: Carry) -> int:
 
 
 def _compile_programs(chunk: Chunk) -> None:
-    """Compile the program that climbs and, beside it, those that draw and start."""
+    """Compile the program that climbs and, if that takes a while, the two others beside it.
+
+    Cached ones load in turn, so that each reuses the scratch memory of the last.
+    """
     cell, seeds = chunk.cell, np.resize(chunk.seeds, chunk.width)
     (models, carry), device = batch_shapes(cell, chunk.width), current_device()
     climbing = _climber(carry).lowered(*carry, np.ones(_rows(chunk, carry), int), 0 * seeds, 1)
+    ready = threading.Event()
 
-    def compiled() -> None:
-        with jax.default_device(device), simulating():
-            climbing.compile()
+    def others() -> None:
+        if not ready.wait(_LOADING_SECONDS):
+            with jax.default_device(device), simulating():
+                Program(start_batch).lowered(seeds, models, *start_arguments(cell)).compile()
+                cell.models(seeds)
 
     with futures.ThreadPoolExecutor(1) as thread:
-        compiling = thread.submit(compiled)
-        Program(start_batch).lowered(seeds, models, *start_arguments(cell)).compile()
-        cell.models(seeds)
-    compiling.result()
+        beside = thread.submit(others)
+        climbing.compile()
+        ready.set()
+    beside.result()
 
 
 class _Pace:

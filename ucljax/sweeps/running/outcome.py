@@ -100,7 +100,7 @@ def _line(job: Job, cell: Cell, entry: StoredCell, found: summary.Cell) -> dict[
         **_theorems_count(cell, found),
         "standard_error": found.error("mistakes"),
         "quantile_level": 1 - found.delta,
-        "quantile_mistakes": found.quantile("mistakes").value,
+        "quantile_mistakes": found.quantile("mistakes", interval=False).value,
         "policy_standard_error": found.error(found.policy_count),
         "below_integration_error": found.blurred,
         "left_out": ["smallest_gap"] if cell.outline.task.sources else [],
