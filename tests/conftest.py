@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import functools
 import gc
 import os
 from unittest import mock
@@ -11,6 +12,10 @@ from jax.experimental.compilation_cache import compilation_cache
 from ucljax.sweeps.running import layout, programs
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers and subprocesses share a GPU
+# Compilers make many small allocations. Workers and subprocesses read this as they start.
+os.environ.setdefault(
+    "GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096:glibc.malloc.top_pad=0x4000000"
+)
 
 # Most tests play a few rounds of a large program, so LLVM's optimiser would cost more than it
 # saves. Sweeps set their own level, and so does `helpers.batch`. A GPU is checked as it is used.
@@ -63,6 +68,21 @@ LONG = (
     "test_the_tutorial",
 )
 
+# Their sweeps share no program with other tests, and compile for far longer than they run.
+BRIEF_SWEEPS = (
+    "test_a_family_that_computes_on_the_host",
+    "test_a_large_carry_moves_in_place_to_the_same_results",
+    "test_a_state_that_nothing_leads_to_keeps_counts_open",
+    "test_a_sweep_gives_the_distance",
+    "test_an_agent_with_features_sweeps_leaps_and_covers",
+    "test_empty_sets_are_counted",
+    "test_no_settled_count_grows",
+    "test_own_agent",
+    "test_padded_cells_equal_unpadded_ones",
+    "test_running_a_file_and_changing_it",
+    "test_running_a_table",
+)
+
 
 def pytest_itemcollected(item):
     if item.name in LONG or (item.path.name == "test_lockstep.py" and "upac-uclk" not in item.name):
@@ -81,6 +101,18 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", UNOPTIMISED)
+
+
+@functools.cache
+def _unoptimised(program, lockstep):
+    options = programs.CPU_OPTIONS | {"xla_backend_optimization_level": 0}
+    return jax.jit(program.function, donate_argnums=program.donated, compiler_options=options)
+
+
+@pytest.fixture(autouse=True)
+def brief_sweeps(request, monkeypatch):
+    if UNOPTIMISED and request.node.name.partition("[")[0] in BRIEF_SWEEPS:
+        monkeypatch.setattr(programs, "_traced_anew", _unoptimised)
 
 
 @pytest.fixture(scope="session", autouse=True)
