@@ -12,10 +12,6 @@ from jax.experimental.compilation_cache import compilation_cache
 from ucljax.sweeps.running import layout, programs
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers and subprocesses share a GPU
-# Compilers make many small allocations. Workers and subprocesses read this as they start.
-os.environ.setdefault(
-    "GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096:glibc.malloc.top_pad=0x4000000"
-)
 
 # Most tests play a few rounds of a large program, so LLVM's optimiser would cost more than it
 # saves. Sweeps set their own level, and so does `helpers.batch`. A GPU is checked as it is used.
