@@ -74,7 +74,7 @@ def test_every_agent_traces_under_the_strict_flags(name):
     }
 
 
-@pytest.mark.parametrize("name", ["upac-uclk", *map(long, list(MAKERS)[1:])])
+@pytest.mark.parametrize("name", MAKERS)
 def test_a_healthy_run_passes_debug_nans_and_the_strict_flags(name):
     with strictly(), jax.debug_nans(True):
         mdp, agent = hard(KEY, d=3), MAKERS[name](0.1)
