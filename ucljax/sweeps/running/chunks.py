@@ -31,6 +31,7 @@ _CALL_SECONDS = 0.25  # short enough for Ctrl-C and the progress bar
 _LOCKSTEP_CALL_SECONDS = 4.0  # a pause makes seeds wait for the slowest
 _LONGEST_CALL_SECONDS = 10.0
 _LOADING_SECONDS = 1.0  # a program that takes longer is not in the cache
+_LARGE_JOB_WIDTH = 32
 _WINDOW = 12  # checkpoints in one call: early ones lie so close that calls would cost the most
 _SLACK = 8  # on the sweeps allowed in such a call, since one long plan would void it
 _ROWS = 3072  # of measurements that one call returns, over all seeds
@@ -123,9 +124,9 @@ def _rows(chunk: Chunk, carry: Carry) -> int:
 
 
 def _compile_programs(chunk: Chunk) -> None:
-    """Compile the program that climbs and, if that takes a while, the two others beside it.
+    """Compile the program that climbs and, beside it, those that draw and start.
 
-    Cached ones load in turn, so that each reuses the scratch memory of the last.
+    A large job loads cached ones in turn, which takes 0.3 s longer and 30 MB less.
     """
     cell, seeds = chunk.cell, np.resize(chunk.seeds, chunk.width)
     (models, carry), device = batch_shapes(cell, chunk.width), current_device()
@@ -133,7 +134,7 @@ def _compile_programs(chunk: Chunk) -> None:
     ready = threading.Event()
 
     def others() -> None:
-        if not ready.wait(_LOADING_SECONDS):
+        if not ready.wait(_LOADING_SECONDS if chunk.width >= _LARGE_JOB_WIDTH else 0):
             with jax.default_device(device), simulating():
                 Program(start_batch).lowered(seeds, models, *start_arguments(cell)).compile()
                 cell.models(seeds)
