@@ -5,6 +5,7 @@ import contextlib
 import math
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import xarray as xr
@@ -21,6 +22,10 @@ def _open(path: Path) -> xr.Dataset:
     if data.attrs.get("format_version", math.inf) > FORMAT_VERSION:
         data.close()
         raise ValueError(f"{path} was not written by ucljax, or by a newer release than this one")
+    return data
+
+
+def _read(data: xr.Dataset) -> xr.Dataset:
     if data.nbytes <= _EAGER_BYTES:
         data.load().close()
     return data
@@ -31,7 +36,7 @@ def view(store: Store, manifest: Manifest, within: range | None = None) -> xr.Da
     scratch = tempfile.TemporaryDirectory(prefix="ucljax-")
     path = Path(scratch.name) / DATASET
     write_dataset(store, manifest, path, within)
-    data = _open(path)
+    data = _read(_open(path))
     if data.nbytes <= _EAGER_BYTES:
         scratch.cleanup()
     else:  # arrays taken from the dataset read the file for as long as the process lives
@@ -43,10 +48,11 @@ def _current(store: Store) -> xr.Dataset:
     manifest = store.manifest()
     if manifest is None:
         raise ValueError(f"{store.folder} holds no ucljax results")
-    with contextlib.suppress(*UNREADABLE):
+    with contextlib.suppress(*UNREADABLE), ThreadPoolExecutor(1) as thread:
         data = _open(store.folder / DATASET)
         study = data.attrs["study"]
-        fresh = Manifest.parse(study) == manifest and data.attrs["digest"] == store.digest(study)
+        digest = thread.submit(store.digest, study)  # while HDF5 decompresses
+        fresh = Manifest.parse(study) == manifest and _read(data).attrs["digest"] == digest.result()
         shared = len({frozenset(c.options.items()) for c in manifest.cells}) < len(manifest.cells)
         if fresh and not (shared and manifest.format_version == 1):  # it showed only one of them
             return data
@@ -68,7 +74,7 @@ def load(path: str | Path) -> xr.Dataset:
         data = _current(store)
     else:
         try:
-            data = _open(store.folder)
+            data = _read(_open(store.folder))
         except OSError as error:
             raise ValueError(f"{path} is not a netCDF file of results: {error}") from None
     if "damage" in data.attrs:
