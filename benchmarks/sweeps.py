@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import ucljax
-from benchmarks.common import CORES, command, product, rates, ratios, seconds, timed
+from benchmarks.common import CORES, command, product, ratios, seconds, timed
 from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running.job import open_job
 
@@ -67,15 +67,16 @@ def memory(repeats):
 
 
 def cluster(repeats):
-    """2,048 seeds on a Ray cluster made of this machine."""
+    """1,024 seeds on a Ray cluster made of this machine, in turns with a local run."""
     import ray
 
-    options = {"seeds": 2048, "radius_scale": 0.1}
-    local, _ = rates(repeats, "mixture", **options)
-    ray.init("local", num_cpus=CORES, include_dashboard=False, _node_ip_address="127.0.0.1")
-    remote, _ = rates(repeats, "mixture", ray="auto", **options)
-    ray.shutdown()
-    yield {"Ray's rate over the local one": ratios(remote, local)}
+    def rate(**where):
+        return product("mixture", seeds=1024, radius_scale=0.1, **where)[0]["rounds_per_second"]
+
+    with ray.init("local", num_cpus=CORES, include_dashboard=False, _node_ip_address="127.0.0.1"):
+        rate(ray="auto")  # or one worker would play while the other still compiles
+        remote, local = zip(*[(rate(ray="auto"), rate()) for _ in range(repeats)], strict=True)
+    yield {"Ray's rate over the local one": ratios(remote, local), "Ray, rounds/s": list(remote)}
 
 
 LEAPING = {"leap": 0.05, "rounds": 10**12}
