@@ -6,6 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import ucljax
@@ -17,6 +18,7 @@ from ucljax.simulation.ladder import checkpoints
 from ucljax.simulation.run import climb
 
 KEY = jax.random.key(0)
+long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 
 def keys(count, seed=0):

@@ -35,6 +35,7 @@ def assert_fit_for_cuda(function):
     return len(products)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "agent", "options"),
     [
@@ -106,6 +107,7 @@ def test_every_shard_gets_its_share_as_one_batch(monkeypatch, tmp_path):
     assert sorted(seen) == list(range(65_536))
 
 
+@pytest.mark.long
 def test_a_store_begun_on_a_cpu_fills_a_gpu(monkeypatch, tmp_path, widths, capsys):
     expected = sweep(rounds=300)
     sweep(rounds=100, out=tmp_path)
@@ -124,6 +126,7 @@ def test_a_store_begun_on_a_cpu_fills_a_gpu(monkeypatch, tmp_path, widths, capsy
     assert re.search("device +Fake", printed.out)
 
 
+@pytest.mark.long
 def test_a_store_begun_on_a_large_gpu_fits_a_small_one(monkeypatch, tmp_path, widths):
     expected = sweep(rounds=300, seeds=40)
     with monkeypatch.context() as patch:

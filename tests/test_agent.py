@@ -50,6 +50,7 @@ def test_agrees_with_numpy_when_the_stack_overflows():
     follow_reference(small(), 150, radius_scale=0.05, levels=3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("d", [40, 140])
 def test_agrees_with_numpy_past_the_unrolled_sizes(d):
     follow_reference(mixture(KEY, states=3, actions=2, d=d), 25, radius_scale=0.02)

@@ -86,6 +86,7 @@ def test_leaping_and_one_seed_are_recorded(capsys):
     assert line["standard_error"][0] is None
 
 
+@pytest.mark.long
 def test_float32_runs(capsys):
     single, double = (
         run_json(capsys, *POLICY, "--dtype", t, "--rounds", 100)[0] for t in ("float32", "float64")
@@ -161,6 +162,7 @@ assert "jax" not in sys.modules
     assert "--radius-scale" in output_of(python("-c", script))
 
 
+@pytest.mark.long
 def test_programs_are_cached_privately(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -26,6 +26,7 @@ def cluster(monkeypatch):
     ray.shutdown()
 
 
+@pytest.mark.long
 def test_a_killed_worker_changes_no_result(cluster, tmp_path):
     options = {"d": 3, "seeds": 8, "rounds": 10**6, "progress": False}
     killed, ended = [], threading.Event()
@@ -51,6 +52,7 @@ def test_a_killed_worker_changes_no_result(cluster, tmp_path):
     xr.testing.assert_equal(remote, ucljax.sweep("hard", **options))
 
 
+@pytest.mark.long
 def test_a_gpu_that_jax_cannot_use_is_named_and_the_driver_keeps_its_handler(monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

@@ -41,6 +41,7 @@ def test_the_study_file(tmp_path, capsys):
     assert (tmp_path / "results" / "results.nc").exists()
 
 
+@pytest.mark.long
 def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("tutorial.py").write_text("\n".join(blocks("docs/tutorial.md", "python")), "utf-8")

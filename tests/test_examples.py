@@ -21,6 +21,8 @@ def test_each_example_has_a_test():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == tested
 
 
+@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.long
 def test_own_agent(capsys):
     assert len((EXAMPLES / "rmax.py").read_text().splitlines()) < 60
     lines = run_json(capsys, *shlex.split(rmax.__doc__.split("ucljax run")[1]))
@@ -45,6 +47,7 @@ def test_own_loop(capsys):
     assert abs(rewards[:, -1000:].mean() - odds**5 / sum(odds**k for k in range(6))) < 0.03
 
 
+@pytest.mark.usefixtures("brief_sweeps")
 @pytest.mark.long
 def test_an_agent_with_features_sweeps_leaps_and_covers(capsys):
     assert len((EXAMPLES / "span_weighted.py").read_text().splitlines()) <= 40

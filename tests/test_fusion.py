@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import ucljax
-from tests.helpers import KEY, small
+from tests.helpers import KEY, long, small
 from ucljax.core import forms, fusion
 from ucljax.core.arrays import put
 from ucljax.simulation.loop import play_until
@@ -28,13 +28,14 @@ def dispatched(call, folder):
 
 
 @pytest.mark.parametrize(
-    ("leap", "planner"), [(0, "closed-form"), (0.1, "closed-form"), (0, "row"), (0, "exact")]
+    ("leap", "planner"), [(0, "closed-form"), long(0.1, "closed-form"), (0, "row"), (0, "exact")]
 )
 def test_a_run_is_one_operation(leap, planner, tmp_path):
     carry = ucljax.start(KEY, small(), ucljax.upac_uclk(0.05, planner=planner), leap=leap)
     assert len(dispatched(lambda: ucljax.advance(carry, 20), tmp_path)) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("attribute", ["xla_cpu_small_call", "one_that_xla_ignores"])
 def test_it_is_the_attribute_that_makes_it_so(attribute, monkeypatch, tmp_path):
     tag = fusion.set_xla_metadata

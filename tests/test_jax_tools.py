@@ -14,11 +14,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
 from examples import rmax, span_weighted
-from tests.helpers import KEY, drive, keys, output_of, python, small
+from tests.helpers import KEY, drive, keys, long, output_of, python, small
 from ucljax.envs import gridworld, hard, riverswim
 from ucljax.sweeps.describing.sources import AGENTS
 
-long = functools.partial(pytest.param, marks=pytest.mark.long)
 MAKERS = AGENTS | {
     "row": functools.partial(ucljax.upac_uclk, planner="row"),
     "exact": functools.partial(ucljax.upac_uclk, planner="exact"),
@@ -74,6 +73,7 @@ def test_every_agent_traces_under_the_strict_flags(name):
     }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_healthy_run_passes_debug_nans_and_the_strict_flags(name):
     with strictly(), jax.debug_nans(True):

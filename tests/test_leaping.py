@@ -16,6 +16,7 @@ from ucljax.simulation.ladder import checkpoints
 FAMILIES = {"mixture": lambda key: mixture(key, 4, 3, 4), "hard": lambda key: hard(key, d=3)}
 
 
+@pytest.mark.long
 def test_a_tiny_leap_is_the_round_by_round_run():
     options = {"family": FAMILIES["mixture"], "agent": ucljax.upac_uclk(0.1), "seeds": 128}
     exact = batch(**options, rounds=30_000, epsilons=[0.1])
@@ -24,6 +25,7 @@ def test_a_tiny_leap_is_the_round_by_round_run():
     assert_allclose(leaping.regret, exact.regret, rtol=1e-9)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("scale", [0.1, 1.0])
 def test_bias_is_within_its_bound(name, scale):
@@ -41,6 +43,7 @@ def test_bias_is_within_its_bound(name, scale):
         assert np.all(np.abs(excess.mean(axis=0)) <= bound * exact.mean(axis=0) + 3 * error)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FAMILIES)
 def test_ten_to_the_14_rounds_stay_exact_and_covered(name):
     run = batch(FAMILIES[name], ucljax.upac_uclk(), 8, rounds=10**14, epsilons=[0.01], leap=0.05)
@@ -54,6 +57,7 @@ def test_ten_to_the_14_rounds_stay_exact_and_covered(name):
     assert run.plans[:, -1].max() < 30_000
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("separation", "expected"), [(0.05, 1.58e5), (0.005, 1.48e7), (0.0005, 1.33e9)]
 )
@@ -71,6 +75,7 @@ def walked_totals(leap, seeds=256, rounds=30_000):
     return np.column_stack([run.mistakes[:, -1], run.regret[:, -1], run.plans[:, -1]])
 
 
+@pytest.mark.long
 def test_the_bias_of_walked_epochs_is_within_the_same_bound(monkeypatch):
     exact = walked_totals(0.0)
     # A stack of another size is another program, so that no drawn epoch is taken from a cache.

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
 from examples.rmax import RMax
-from tests.helpers import KEY, drive, keys, small
+from tests.helpers import KEY, drive, keys, long, small
 from ucljax.core import loops
 from ucljax.core.forms import LOCKSTEP, NATIVE, form
 from ucljax.envs import from_tabular, gridworld, hard, mixture
@@ -60,7 +60,11 @@ def assert_same(native, lockstep):
 
 @pytest.mark.parametrize(
     ("name", "leap"),
-    [*((name, 0.0) for name in [*AGENTS, "own"]), ("psrl", 0.1)],
+    [
+        ("upac-uclk", 0.0),
+        *(long(name, 0.0) for name in [*AGENTS, "own"] if name != "upac-uclk"),
+        ("psrl", 0.1),
+    ],
 )
 def test_every_agent_agrees(name, leap):
     agent = RMax(20) if name == "own" else AGENTS[name](0.003 if name == "uclk-plus" else 0.05)
@@ -71,6 +75,7 @@ def test_every_agent_agrees(name, leap):
         assert_same_runs(small, agent, rounds=400)
 
 
+@pytest.mark.long
 def test_agrees_where_samples_climb_many_levels_of_a_deep_stack():
     # A large ridge makes regressors narrow, and with one free direction some are far narrower.
     agent = ucljax.upac_uclk(
@@ -82,12 +87,14 @@ def test_agrees_where_samples_climb_many_levels_of_a_deep_stack():
     assert run.overflow.any()
 
 
+@pytest.mark.long
 def test_agrees_on_a_tabular_model_whose_epochs_need_bisection():
     slow = [[[1 - 1e-5, 1e-5], [1 - 2e-5, 2e-5]], [[7e-5, 1 - 7e-5], [3e-5, 1 - 3e-5]]]
     mdp = from_tabular(slow, [0, 1], layout="SAS")
     assert_same_runs(lambda key: mdp, ucljax.upac_uclk(0.1), rounds=10**7, leap=0.5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "agent", "options"),
     [
@@ -102,6 +109,7 @@ def test_other_runs_agree(family, agent, options):
     assert_same_runs(family, agent, **options)
 
 
+@pytest.mark.long
 def test_pauses_agree_under_two_vmaps():
     def paused(key, mdp, scale):
         carry = ucljax.start(key, mdp, ucljax.upac_uclk(scale))
@@ -114,6 +122,7 @@ def test_pauses_agree_under_two_vmaps():
     assert_same(native, lockstep)
 
 
+@pytest.mark.long
 def test_a_callers_own_loop_agrees():
     def play(key, mdp):
         state, info = drive(mdp, AGENT, AGENT.init(key, mdp.task), jax.random.uniform(key, (100,)))
@@ -140,10 +149,12 @@ class Dice(ucljax.Agent):
         return jax.random.split(state)[0], 0 * transitions.states
 
 
+@pytest.mark.long
 def test_an_agent_whose_state_is_a_key_agrees():
     assert_same_runs(small, Dice(), rounds=50)
 
 
+@pytest.mark.long
 def test_a_run_can_change_form_midway():
     first = ucljax.start(KEY, small(), AGENT)
     with form(LOCKSTEP):
@@ -157,6 +168,7 @@ def test_a_run_can_change_form_midway():
     chex.assert_trees_all_close(*ends, rtol=1e-9)
 
 
+@pytest.mark.long
 def test_finished_seeds_give_up_their_lanes():
     needs, turns = np.array([40] + [8] * 15), []
 

@@ -83,6 +83,7 @@ def test_a_file_system_without_flock_is_refused(tmp_path, monkeypatch, capsys):
     assert "needs flock" in refusal(capsys, *HARD, "--out", tmp_path)
 
 
+@pytest.mark.long
 def test_a_truncated_cache_is_mended_and_any_encoding_gets_the_table(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")

@@ -80,6 +80,8 @@ def test_padding_changes_no_misspecified_model():
     assert_allclose(padded.theta, np.pad(plain.theta, [(0, 2), (0, 0)]), atol=1e-12)
 
 
+@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.long
 def test_a_sweep_gives_the_distance(capsys, tmp_path):
     options = ["--states=4", "--actions=3", "--d=4", "--seeds=1", "--rounds=100", "--gap=policy"]
     lines = run_json(capsys, "mixture", *options, "--misspecification=0,0.5", "--out", tmp_path)

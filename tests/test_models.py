@@ -89,6 +89,7 @@ def test_hard_matches_its_closed_form(d, gamma, separation):
     assert np.linalg.norm(mdp.theta) <= mdp.task.raw.norm_bound
 
 
+@pytest.mark.long
 def test_padding_changes_no_result():
     models = [hard(KEY, d=3), mixture(KEY, 2, 3, 2), mixture(KEY, 2, 6, 5)]
     agent = ucljax.upac_uclk(0.05)
@@ -125,6 +126,7 @@ def test_bad_models_are_refused(build, cause):
         build()
 
 
+@pytest.mark.long
 def test_bad_traced_numbers_make_no_ordinary_result():
     def run(separation, gamma, delta):
         agent = ucljax.upac_uclk(delta=delta)

@@ -25,6 +25,7 @@ def numpy_backup(task, levels, value, centred):
     return (np.asarray(task.rewards).T + 0.9 * ahead.reshape(4, -1)).max(axis=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("centred", [True, False])
 def test_they_reach_the_solution_of_plain_sweeps_in_far_fewer(centred):
     mdp, agent = (

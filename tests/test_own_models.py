@@ -28,6 +28,7 @@ def run(mdp, **options):
     return ucljax.simulate(KEY, mdp, AGENT, **{"rounds": 1000} | options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "rewards",
     [
@@ -138,6 +139,7 @@ def test_faults_are_located(build, cause):
         build()
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ucljax.envs.inputs.ModelNote")
 @pytest.mark.parametrize(
     ("features", "theta"),
@@ -216,6 +218,8 @@ def test_files(capsys, tmp_path, arrays):
     assert_allclose(checked(capsys, path, "--gamma", 0.9)["optimal_values"], VALUE, rtol=1e-7)
 
 
+@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.long
 def test_running_a_file_and_changing_it(capsys, tmp_path):
     path = tmp_path / "model.npz"
     arguments = (path, "--seeds", 2, "--rounds", 100, "--gap=policy", "--out", tmp_path / "results")
@@ -251,6 +255,8 @@ def on_the_host(key, concentration=0.3):
     return from_features(FEATURES, rng.dirichlet(np.full(4, concentration)), REWARDS)
 
 
+@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.long
 def test_a_family_that_computes_on_the_host():
     options = {"seeds": 3, "rounds": 1000, "radius_scale": 0.1, "progress": False}
     data = ucljax.sweep(on_the_host, set={"concentration": [0.3, 2.0]}, epsilon=0.01, **options)

@@ -120,6 +120,8 @@ def test_gradients_pass_through_the_packed_stack():
     assert_gradients(maxima, rng.normal(size=(3, 13)), 2.0)
 
 
+@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.long
 def test_a_large_carry_moves_in_place_to_the_same_results(capsys, monkeypatch, tmp_path):
     def results(*options):
         (line,) = run_json(capsys, "hard", "--d", 2, "--seeds", 2, "--gap", "policy", *options)

@@ -151,6 +151,7 @@ def test_the_callers_optimiser_goes_on_from_its_warm_start(optimiser):
     assert errors[-1] < 3e-3 < errors[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", PLANNERS)
 def test_an_agent_stays_optimistic_and_skips_no_level_that_matters(name):
     mdp, agent = small(), ucljax.upac_uclk(0.1, planner=name)
@@ -177,6 +178,8 @@ def test_an_agent_stays_optimistic_and_skips_no_level_that_matters(name):
     assert saved > 0.01
 
 
+@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.long
 def test_empty_sets_are_counted(capsys):
     options = (
         "--d",

@@ -13,6 +13,7 @@ from tests.helpers import (
     KEY,
     assert_same_state,
     features_of,
+    long,
     reference_for,
     refusal,
     run_json,
@@ -133,7 +134,9 @@ def strict_flags():
 
 
 @pytest.mark.usefixtures("strict_flags")
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize(
+    "name", [long(name) if name in ("uclk-plus", "ucrl-vtr", "psrl") else name for name in AGENTS]
+)
 class TestBattery:
     def test_learns(self, name):
         data = swept(name)
@@ -150,6 +153,7 @@ class TestBattery:
             assert covered.sel(radius_scale=1).all()
             assert covered.sel(radius_scale=1e-5, round=300).mean() < 0.5
 
+    @pytest.mark.long
     def test_leaps_close_to_round_by_round(self, name):
         if name == "psrl":
             with pytest.raises(ValueError, match="Psrl has no gain, so it cannot leap"):
@@ -183,6 +187,7 @@ class TestBattery:
             AGENTS[name](-1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["uclk-plus", "psrl", "mbie-eb"])
 def test_simulate_on_a_padded_model_equals_a_sweep(name):
     model_key, key = jax.random.split(KEY)
@@ -193,6 +198,7 @@ def test_simulate_on_a_padded_model_equals_a_sweep(name):
     assert_allclose(regret, swept(name, rounds=1000)["regret"][0], rtol=1e-9)
 
 
+@pytest.mark.long
 def test_one_level_is_ucrl_vtr():
     one, vtr = swept("upac-uclk", levels=1), swept("ucrl-vtr")
     names = [name for name in one.data_vars if name != "level_samples"]

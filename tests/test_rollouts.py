@@ -57,6 +57,7 @@ def test_equals_exact_enumeration():
         assert abs(gap - policy_gap) > 10 * error, "learning must matter here"
 
 
+@pytest.mark.long
 def test_probes_add_nothing_once_learning_has_stopped():
     frozen = ucljax.upac_uclk(0.0, ridge=1e40)
     runs = jax.vmap(lambda key: ucljax.simulate(key, MDP, frozen, 1000, [0.2], gap="rollout"))(
@@ -82,6 +83,7 @@ def test_pausing_changes_nothing():
     chex.assert_trees_all_equal(carry.progress, ucljax.advance(first, 300, 10**9).progress)
 
 
+@pytest.mark.long
 def test_a_sweep_probes_the_policy_run_and_extends(tmp_path):
     def sweep(**options):
         return ucljax.sweep("hard", seeds=16, progress=False, **OPTIONS, **options)
@@ -98,6 +100,7 @@ def test_a_sweep_probes_the_policy_run_and_extends(tmp_path):
         sweep(gap="rollout", rollout_forks=8, out=tmp_path)
 
 
+@pytest.mark.long
 def test_the_command_names_the_noise(capsys):
     options = [f"--{k.replace('_', '-')}={str(v).strip('[]')}" for k, v in OPTIONS.items()]
     arguments = ["hard", *options, "--seeds=16", "--rounds=300", "--gap=rollout"]

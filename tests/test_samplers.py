@@ -254,6 +254,7 @@ def test_epoch_length_is_the_largest_power_of_two_within_the_gain():
     assert length(chain, gains, START, 0.05, 100) == 100
 
 
+@pytest.mark.long
 def test_an_epoch_walks_on_out_of_idle_states_within_its_limits():
     chain = jnp.array([[0.5, 0.5], [0.1, 0.9]])
 

@@ -45,6 +45,7 @@ def test_an_ellipsoid_equals_its_matrix(n, chosen):
         assert_allclose(log_det, np.linalg.slogdet(sigma / 2)[1], rtol=1e-9)
 
 
+@pytest.mark.long
 def test_the_screen_equals_the_closed_form():
     mdp, agent, rng = small(), ucljax.upac_uclk(0.3), np.random.default_rng(0)
     task = mdp.task

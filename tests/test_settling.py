@@ -50,6 +50,7 @@ def settled_growth(data):
     return np.array(growth)
 
 
+@pytest.mark.usefixtures("brief_sweeps")
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*trap")
 @pytest.mark.parametrize("family", FAMILIES)
@@ -79,6 +80,7 @@ def test_a_count_is_open_until_a_rare_state_has_been_met():
     assert 0.5 < waits.std() < 1.6
 
 
+@pytest.mark.usefixtures("brief_sweeps")
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*trap")
 def test_a_state_that_nothing_leads_to_keeps_counts_open():
@@ -95,6 +97,7 @@ def test_one_quiet_decade_settles_nothing():
     assert flat(totals, rounds).tolist() == [False] * 6 + [True]
 
 
+@pytest.mark.long
 def test_auto_leaps_until_counts_settle_and_resumes(tmp_path, capsys):
     arguments = [*ARGUMENTS, "--radius-scale=1", "--gap=policy", "--rounds=auto", "--out", tmp_path]
     (short,) = run_json(capsys, *arguments, "--max-rounds=1e6")

@@ -11,7 +11,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ucljax
 from benchmarks import compiled_loop
-from tests.helpers import KEY, batch, keys, output_of, python, reference_for, small, transitions_of
+from tests.helpers import (
+    KEY,
+    batch,
+    keys,
+    long,
+    output_of,
+    python,
+    reference_for,
+    small,
+    transitions_of,
+)
 from tests.reference import optimal_value, policy_value
 from ucljax.core.arrays import count_up
 from ucljax.core.streams import stream_of, uniform
@@ -53,7 +63,7 @@ def test_measurements_equal_a_numpy_run_on_the_same_trajectory():
 
 @pytest.mark.parametrize(
     ("states", "actions", "d", "gamma", "scale"),
-    [(4, 3, 4, 0.9, 0.1), (4, 3, 4, 0.7, 1.0), (4, 3, 4, 0.97, 0.03), (2, 4, 3, 0.8, 0.2)],
+    [(4, 3, 4, 0.9, 0.1), (4, 3, 4, 0.7, 1.0), long(4, 3, 4, 0.97, 0.03), long(2, 4, 3, 0.8, 0.2)],
 )
 def test_agrees_with_the_compiled_loop(states, actions, d, gamma, scale):
     seeds, rounds = 1000, 1500
@@ -77,6 +87,7 @@ def test_agrees_with_the_compiled_loop(states, actions, d, gamma, scale):
     assert error[-1] < 0.05 * ours[:, -1].mean(), "the test must be able to see a bias"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sizes", [(4, 3, 1, 0.9), (1, 3, 2, 0.9), (3, 1, 2, 0.9), (4, 3, 4, 0.0)])
 def test_nothing_to_learn_gives_no_mistakes(sizes):
     run = ucljax.simulate(KEY, mixture(KEY, *sizes), ucljax.upac_uclk(), rounds=300)
@@ -98,6 +109,7 @@ def test_a_tiny_radius_loses_coverage_for_good():
     assert np.all(np.diff(covered.astype(int)) <= 0)
 
 
+@pytest.mark.long
 def test_a_seed_does_not_depend_on_its_batch():
     def run(key):
         return ucljax.simulate(key, small(key), AGENT, rounds=300)
@@ -146,6 +158,7 @@ def test_overflow_and_unconverged_plans_are_flagged():
     assert not run.ok
 
 
+@pytest.mark.long
 def test_float32_agrees_with_float64():
     options = {"rounds": 20_000, "epsilons": [0.1, 0.01]}
     double = batch(small, AGENT, 64, **options)

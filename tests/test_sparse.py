@@ -59,6 +59,7 @@ def test_values_by_iteration():
     assert_allclose(ucljax.optimal_value(dense), best, atol=1e-10)
 
 
+@pytest.mark.long
 def test_a_large_run_takes_only_possible_steps_and_measures_their_gaps():
     mdp = gridworld(KEY, DENSE_STATES + 8, d=3)
     kernel, rewards = transitions_of(mdp), np.asarray(mdp.task.rewards)

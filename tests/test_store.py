@@ -16,7 +16,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import ucljax
-from tests.helpers import output_of, python, refusal, run_json
+from tests.helpers import long, output_of, python, refusal, run_json
 from ucljax.cli.main import main
 from ucljax.sweeps.running import pools
 from ucljax.sweeps.running.job import Job
@@ -140,7 +140,7 @@ def from_another_version(part):
         totals["regret"] = totals["regret"] + 1
 
 
-@pytest.mark.parametrize("leap", [0, 0.05])
+@pytest.mark.parametrize("leap", [0, long(0.05)])
 @pytest.mark.parametrize(
     "change",
     [
@@ -355,7 +355,7 @@ def start_long(out):
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, long(signal.SIGTERM), signal.SIGKILL])
 def test_a_run_stopped_midway_goes_on_exactly(out, played, number):
     process = start_long(out)
     while not parts(out) and process.poll() is None:

@@ -63,6 +63,8 @@ def test_few_epsilons_share_the_defaults_program():
     assert programs(epsilon=[0.1, 1]) == programs() != programs(epsilon=list(range(1, 20)))
 
 
+@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.long
 def test_padded_cells_equal_unpadded_ones(monkeypatch):
     monkeypatch.setattr("ucljax.sweeps.describing.cells._BUCKETS", 1)
     options = {"states": 3, "actions": 2, "radius_scale": 0.05, "rounds": 1000, "gap": "policy"}
@@ -71,6 +73,7 @@ def test_padded_cells_equal_unpadded_ones(monkeypatch):
     assert_allclose(padded["regret"], alone["regret"], rtol=1e-12)
 
 
+@pytest.mark.long
 def test_results_do_not_depend_on_the_width_of_chunks(monkeypatch):
     options = SMALL | {"radius_scale": 0.05, "rounds": 1000}
     wide = sweep("mixture", seeds=130, **options)
@@ -78,6 +81,7 @@ def test_results_do_not_depend_on_the_width_of_chunks(monkeypatch):
     xr.testing.assert_equal(wide.sel(seed=slice(0, 7)), sweep("mixture", **options))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("setting", [("_WINDOW", 1), ("_SLACK", 0)], ids=["singly", "voided"])
 def test_results_do_not_depend_on_how_checkpoints_share_calls(monkeypatch, setting):
     calls, step = [], chunks._step
@@ -116,6 +120,7 @@ def agent(caution=1.0):
 """
 
 
+@pytest.mark.long
 def test_own_family_and_agent_and_their_changes(tmp_path):
     def run(stretch, factor):
         (tmp_path / "mine.py").write_text(OWN.format(stretch=stretch, factor=factor))
@@ -172,6 +177,7 @@ def test_bad_own_functions(capsys):
     assert "not a ucljax.MDP" in refusal(capsys, "run", f"{__name__}:needy", "--set", "size=1")
 
 
+@pytest.mark.long
 def test_all_devices_are_used_and_agree(capsys, monkeypatch):
     arguments = [
         "hard",

@@ -23,6 +23,7 @@ def small_table():
     return from_tabular(rng.dirichlet(np.full(3, 0.5), (3, 2)), [0, 0.2, 1])
 
 
+@pytest.mark.long
 def test_blocks_equal_dense_storage():
     blocks = small_table()
     theta, rewards = np.ravel(blocks.theta.T), blocks.task.rewards
@@ -62,6 +63,7 @@ def test_riverswim_agrees_with_numpy_where_plain_iteration_cycles(centred):
     follow_reference(riverswim(4), 150, compare=compare, radius_scale=0.03, centred=centred)
 
 
+@pytest.mark.long
 def test_stacking_tables_with_different_actions():
     rng = np.random.default_rng(0)
     wider = from_tabular(rng.dirichlet(np.ones(3), (3, 4)), rng.random((3, 4)))
@@ -192,6 +194,7 @@ def test_a_restart_is_one_successor():
     assert_allclose(mdp.task.at_successors(value)[0, 5 * 500 + 16], after(0, True))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "model",
     [lambda: riverswim(gamma=0.95), lambda: sixarms(0.95), lambda: from_gymnasium("FrozenLake-v1")],
@@ -205,6 +208,7 @@ def test_no_plan_is_left_unconverged(model):
         assert scale < 1 or run.covered.all()
 
 
+@pytest.mark.long
 def test_check_and_run_point_out_traps(capsys):
     arguments = ["gym:FrozenLake-v1", "--set", "episodic=absorb"]
     assert main(["check", *arguments]) == 0

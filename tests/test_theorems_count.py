@@ -45,6 +45,7 @@ def by_definition(key, rounds):
     return rounds * (ucljax.rollout_gap(forks, carry, ucljax.Rollout(16)).gap > jnp.array(EPSILONS))
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("optimised")
 def test_is_the_count_of_the_definition_with_intervals_that_cover():
     counts = np.asarray(jax.vmap(lambda key: by_definition(key, 2000))(keys(4096)))

@@ -43,6 +43,7 @@ def gaps_of(policy):
     return optimal_value(kernel, rewards, 0.9) - own
 
 
+@pytest.mark.long
 def test_every_state_as_a_particle_is_the_listed_model():
     # The two clip Q to different ranges, which sets this small never reach.
     (mdp, features, rewards, theta, _), agent = (
@@ -68,6 +69,7 @@ def test_every_state_as_a_particle_is_the_listed_model():
     assert np.ptp(agent.estimate(ours, mdp.task)) > 0.01
 
 
+@pytest.mark.long
 def test_gaps_are_those_of_the_listed_model():
     mdp, agent = written_out()[0], ucljax.upac_uclk(0.1)
     seen = ucljax.trace(KEY, mdp, agent, 20)
@@ -100,6 +102,7 @@ def test_next_states_follow_the_kernel():
     assert np.abs((counts - expected) / np.sqrt(expected + 1)).max() < 4.5
 
 
+@pytest.mark.long
 def test_the_integration_error_bounds_that_of_the_gaps():
     mdp, agent = bitstrings(KEY, bits=8, particles=32), ucljax.upac_uclk(0.1)
 
@@ -140,6 +143,7 @@ def test_both_forms_agree():
     assert_same_runs(family, ucljax.upac_uclk(0.05), rounds=300)
 
 
+@pytest.mark.long
 def test_a_store_keeps_its_particles_and_names_the_error(tmp_path, capsys):
     options = [*SMALL, "--epsilon=0.001,0.5", "--out", tmp_path]
     (first,) = run_json(capsys, *options, "--rounds=1000")
@@ -190,6 +194,7 @@ def own(**changes):
     return from_sampler(KEY, **given | {"reward_range": (-2, 8), "particles": 16} | changes)
 
 
+@pytest.mark.long
 def test_an_own_model_in_a_callers_loop():
     mdp, agent = own(), ucljax.upac_uclk(0.1, planner="exact")
     # Always aiming at source 1 lands there with probability 0.8.

@@ -379,6 +379,8 @@ def test_an_action_that_is_nowhere_available_is_as_if_absent(name):
     assert_array_equal(one.covered, other.covered)
 
 
+@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.long
 def test_running_a_table(capsys, tmp_path):
     path = saved(tmp_path / "stock.csv", text(renamed(LEVELS.__getitem__, str)))
     options = [

@@ -34,6 +34,7 @@ def test_a_partial_keeps_its_planner_unless_the_study_names_another():
     assert cell.agent() == ucljax.upac_uclk(0.3, planner="row")
 
 
+@pytest.mark.long
 def test_partials_of_one_function_are_different_agents():
     none, full = (partial(ucljax.upac_uclk, inheritance=lambda level, w=w: w) for w in (0.0, 1.0))
     data = sweep("hard", d=3, radius_scale=0.1, agent=["upac-uclk", none, full])
