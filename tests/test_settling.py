@@ -50,7 +50,6 @@ def settled_growth(data):
     return np.array(growth)
 
 
-@pytest.mark.usefixtures("brief_sweeps")
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*trap")
 @pytest.mark.parametrize("family", FAMILIES)
