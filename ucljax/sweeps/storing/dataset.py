@@ -51,11 +51,13 @@ def _current(store: Store) -> xr.Dataset:
     with contextlib.suppress(*UNREADABLE), ThreadPoolExecutor(1) as thread:
         data = _open(store.folder / DATASET)
         study = data.attrs["study"]
-        digest = thread.submit(store.digest, study)  # while HDF5 decompresses
-        fresh = Manifest.parse(study) == manifest and _read(data).attrs["digest"] == digest.result()
         shared = len({frozenset(c.options.items()) for c in manifest.cells}) < len(manifest.cells)
-        if fresh and not (shared and manifest.format_version == 1):  # it showed only one of them
-            return data
+        hides_a_cell = shared and manifest.format_version == 1  # it showed only one of them
+        if Manifest.parse(study) == manifest and not hides_a_cell:
+            digest = thread.submit(store.digest, study)  # while HDF5 decompresses
+            _read(data)
+            if data.attrs["digest"] == digest.result():
+                return data
         data.close()
     return view(store, manifest)
 
