@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import ucljax
-from benchmarks.common import CORES, command, product, ratios, seconds, timed
+from benchmarks.common import CORES, command, product, rates, ratios, seconds, timed
 from ucljax.sweeps.describing.study import Study
 from ucljax.sweeps.running.job import open_job
 
@@ -71,7 +71,8 @@ def cluster(repeats):
     import ray
 
     def rate(**where):
-        return product("mixture", seeds=1024, radius_scale=0.1, **where)[0]["rounds_per_second"]
+        (only,), _ = rates(1, "mixture", seeds=1024, radius_scale=0.1, **where)
+        return only
 
     with ray.init("local", num_cpus=CORES, include_dashboard=False, _node_ip_address="127.0.0.1"):
         rate(ray="auto")  # or one worker would play while the other still compiles

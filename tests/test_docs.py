@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ucljax
-from tests.helpers import run_json
+from tests.helpers import long, run_json
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,7 +21,7 @@ def blocks(page, language):
     "page",
     [
         "README.md",
-        pytest.param("docs/interface.md", marks=pytest.mark.long),
+        long("docs/interface.md"),
         "docs/sweeps.md",
         "docs/planners.md",
         "docs/models.md",

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ucljax
-from tests.helpers import KEY, drive, features_of, small
+from tests.helpers import KEY, drive, features_of, long, small
 from ucljax.envs import gridworld, hard, riverswim
 
 
@@ -66,9 +66,7 @@ def learnt(mdp, agent, rounds=300):
     ].levels
 
 
-@pytest.mark.parametrize(
-    ("centred", "seed"), [(True, 3), pytest.param(False, 1, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize(("centred", "seed"), [(True, 3), long(False, 1)])
 def test_optimistic_value_also_where_a_bound_is_carried(centred, seed):
     mdp = small(jax.random.key(seed))
     levels = learnt(mdp, ucljax.upac_uclk(0.1, centred=centred))
@@ -127,7 +125,7 @@ def test_ellipsoid_max_also_at_zero():
     assert not any(np.any(slope) for slope in slopes[1:])
 
 
-@pytest.mark.parametrize("share", [0.5, pytest.param(0.0, marks=pytest.mark.long)])
+@pytest.mark.parametrize("share", [0.5, long(0.0)])
 def test_update_levels(share):
     task, rng = small().task, np.random.default_rng(0)
 
